@@ -1,0 +1,1 @@
+"""Darknet's files: cfg, names and weights. NumPy only."""

@@ -1,0 +1,82 @@
+"""The text of a cfg: sections and keys with their lines. Mirrors parser.c:read_cfg."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from harness.errors import BadInput
+from harness.files import StrPath, existing
+
+MAX_BYTES = 4 << 20
+MAX_LAYERS = 5000
+_BLANKS = str.maketrans("", "", " \t\r")  # darknet deletes these inside values too
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+@dataclass
+class Section:
+    name: str
+    values: dict[str, str] = field(default_factory=dict)
+    title: str = ""  # written as a comment above the section
+    line: int = 0
+    lines: dict[str, int] = field(default_factory=dict)
+    comments: dict[str, str] = field(default_factory=dict)  # what follows a value on its line
+
+
+def read_text(path: StrPath) -> str:
+    """The file as the user wrote it. `encode` gives back the same bytes."""
+    return existing(path, "a cfg", MAX_BYTES).read_bytes().decode("utf-8", "surrogateescape")
+
+
+def encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def parse(text: str, name: str) -> list[Section]:
+    if "\0" in text:
+        raise BadInput(f"{name}: expected a cfg, found binary data or UTF-16. Save it as UTF-8.")
+    sections: list[Section] = []
+    for number, raw in enumerate(_LINE.findall(text.removeprefix("\ufeff")), 1):
+        line, *comment = re.split("[#;]", raw.rstrip("\n").translate(_BLANKS), maxsplit=1)
+        key, equals, value = line.partition("=")
+        if not line.strip():
+            continue
+        if line.startswith("[") and line.endswith("]"):
+            sections.append(Section(line[1:-1], line=number))
+        elif not equals or not sections:
+            expected = "key=value or a [section]" if sections else "[net]"
+            raise BadInput(
+                f"{name}, line {number}: expected {expected}, found {raw.strip()[:40]!r}. "
+                "Correct the line, or start it with # if it is a comment."
+            )
+        elif value and key not in sections[-1].values:  # the first of a repeated key wins
+            sections[-1].values[key], sections[-1].lines[key] = value, number
+            if comment:
+                sections[-1].comments[key] = comment[0]
+        if len(sections) > MAX_LAYERS + 1:
+            raise BadInput(f"{name}, line {number}: expected at most {MAX_LAYERS} layers.")
+    return sections
+
+
+def dump(sections: Iterable[Section]) -> str:
+    blocks = []
+    for section in sections:
+        title = [f"# {' '.join(section.title.split())}"] if section.title else []
+        values = [f"{key}={value}" for key, value in section.values.items()]
+        blocks.append("\n".join([*title, f"[{section.name}]", *values, ""]))
+    return "\n".join(blocks)
+
+
+def edit(text: str, changes: Iterable[tuple[Section, Mapping[str, object]]]) -> str:
+    """Set keys of sections parsed from `text`, and leave every other character alone."""
+    lines = _LINE.findall(text)
+    for section, values in changes:
+        for key, value in values.items():
+            if key in section.lines:
+                n = section.lines[key] - 1
+                lines[n] = re.sub(r"(=\s*)[^#;\r\n]*[^#;\s]", rf"\g<1>{value}", lines[n], count=1)
+            else:
+                header = lines[section.line - 1]
+                end = "\r\n" if header.endswith("\r\n") else "\n"
+                lines[section.line - 1] = f"{header.rstrip()}{end}{key}={value}{end}"
+    return "".join(lines)

@@ -1,0 +1,98 @@
+"""Whether a .weights file fits a network and, if not, why. The size is the only clue it gives."""
+
+from harness.console import listed
+from harness.errors import BadInput
+from harness.formats.layer import Difference
+from harness.formats.network import Network
+from harness.formats.params import Params, flaw
+from harness.formats.weights import WeightsFile
+
+_IMPOSTORS = {
+    b"<": "an HTML page",
+    b"version https:": "a Git LFS pointer",
+    b"PK": "a zip archive or a PyTorch checkpoint",
+    b"\x80\x02": "a pickle",
+}
+
+
+def impostor(file: WeightsFile) -> Difference | None:
+    if file.size >= file.header.size and file.header.plausible:
+        return None
+    start = file.bytes[:64].tobytes().lstrip(b"\xef\xbb\xbf \r\n")
+    found = next((name for mark, name in _IMPOSTORS.items() if start.startswith(mark)), None)
+    found = found or (f"only {file.size} bytes" if file.size < 20 else "no darknet header")
+    message = f"{file.path}: expected darknet weights, found {found}."
+    return Difference("not-weights", None, message, "Check the path, or download the file again.")
+
+
+def misfit(file: WeightsFile, net: Network) -> Difference | None:
+    wanted, header = 4 * net.floats, file.header
+    first = net.weighted[0].index if net.weighted else None
+    real = file.size - wanted  # the header's true size, if the payload is whole
+    if real in (0, 12, 16, 20, 24) and (real != header.size or not header.plausible):
+        says = f"says version {header.version}" if header.plausible else "has no valid version"
+        return Difference(
+            "header",
+            first,
+            f"{file.path}: the header is {real} bytes long but {says}, so darknet reads "
+            f"{header.size} bytes and shifts every weight.",
+            "Write the header as three int32 (0, 2, 0) and one int64 (0): 20 bytes.",
+        )
+    if not_weights := impostor(file):
+        return not_weights
+    payload = file.size - header.size
+    if payload == wanted:
+        return None
+    sizes = f"{file.path}: expected {wanted + header.size:,} bytes for {net.file}, found "
+    sizes += f"{file.size:,}"
+    cause = "long-file" if payload > wanted else "short-file"
+    if classes := _fitting_classes(net, payload):
+        message = f"{sizes}. It would fit classes={classes}, not {net.classes}."
+        fix = f"Set classes={classes} in each head, and the filters before it to match."
+        return Difference(cause, net.heads[0].sources[0], message, fix)
+    if 2 * payload == wanted:
+        message = f"{sizes}: two bytes a value, so it holds half-precision numbers."
+        return Difference("half-precision", first, message, "Cast to float32 before writing.")
+    if payload > wanted:
+        message = f"{sizes}. Darknet would ignore the last {payload - wanted:,} bytes."
+        return Difference(cause, None, message, "Check that the cfg is this model's own.")
+    missing = [layer for layer in net.weighted if not file.holds(layer)]
+    if 0 < payload == 4 * missing[0].start:
+        message = (
+            f"{sizes}. It is a partial file that ends before {missing[0]}, and leaves out layers "
+            f"{listed([layer.index for layer in missing], 200)}."
+        )
+        fix = "It serves to start training. For inference, write every layer."
+        return Difference("partial-file", missing[0].index, message, fix)
+    message = f"{sizes}. It ends inside {missing[0]} (line {missing[0].line()})."
+    fix = "If it was cut off, download or write it again. Otherwise it belongs to another cfg."
+    return Difference(cause, missing[0].index, message, fix)
+
+
+def _fitting_classes(net: Network, payload: int) -> int | None:
+    per_class = 0
+    for head in net.heads:
+        feeder = net.layers[head.sources[0]]
+        if feeder.kind != "convolutional" or "mask" not in head.options:
+            return None
+        per_class += 4 * len(head["mask"]) * feeder.floats // feeder["filters"]
+    if not per_class:
+        return None
+    more, rest = divmod(payload - 4 * net.floats, per_class)
+    return net.classes + more if not rest and net.classes + more > 0 else None
+
+
+def read_params(file: WeightsFile, net: Network, partial: bool = False) -> dict[int, Params]:
+    """Every layer's arrays, or with `partial` those of the layers before a clean cutoff."""
+    problem = misfit(file, net)
+    if problem and not (partial and problem.cause == "partial-file"):
+        raise BadInput(f"{problem.message} {problem.fix}")
+    params = {layer.index: Params(file.arrays(layer)) for layer in net.weighted if file.holds(layer)}
+    for index, found in params.items():
+        if problem_text := flaw(found):
+            layer = net.layers[index]
+            raise BadInput(
+                f"{file.path}, byte {file.offset(layer):,}, {layer}: {problem_text}. "
+                "Training diverged, or the file was written in another order."
+            )
+    return params

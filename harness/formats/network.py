@@ -1,0 +1,155 @@
+"""A cfg as a typed network: the one description that every other part works from."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from harness.errors import BadInput
+from harness.files import StrPath, existing
+from harness.formats import cfg, options
+from harness.formats.kinds import KINDS, REFUSED, Key
+from harness.formats.layer import IMAGE, Layer, Shape, dims
+
+MAX_TENSOR = 2**30  # values; darknet counts them in an int
+MAX_TOTAL = 2**32  # values in all weights and outputs
+_NET = dict.fromkeys(("channels", "height", "width"), Key(None, least=1))
+_ALIASES = {kind.alias: name for name, kind in KINDS.items() if kind.alias}
+
+
+@dataclass
+class Network:
+    file: str
+    text: str
+    section: cfg.Section  # [net]
+    shape: Shape  # of the input
+    layers: list[Layer]
+
+    @cached_property
+    def weighted(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.arrays]
+
+    @cached_property
+    def heads(self) -> list[Layer]:
+        return [layer for layer in self.layers if layer.is_head]
+
+    @property
+    def output(self) -> Layer:
+        return next(layer for layer in reversed(self.layers) if layer.kind != "cost")
+
+    @property
+    def classes(self) -> int:
+        return int(self.heads[-1]["classes"]) if self.heads else math.prod(self.output.shape)
+
+    @property
+    def floats(self) -> int:
+        return self.layers[-1].start + self.layers[-1].floats
+
+    @cached_property
+    def readers(self) -> dict[int, list[Layer]]:
+        """The layers that read each layer's output, in order."""
+        found: dict[int, list[Layer]] = {i: [] for i in range(IMAGE, len(self.layers))}
+        for layer in self.layers:
+            for source in layer.sources:
+                found[source].append(layer)
+        return found
+
+    def spent(self, layer: Layer) -> set[int]:
+        """The outputs that nothing needs once `layer` has run."""
+        return {
+            i
+            for i in (*layer.sources, layer.index)
+            if not self.readers[i] or self.readers[i][-1] is layer
+        }
+
+
+def read_network(path: StrPath) -> Network:
+    return parse_network(cfg.read_text(path), str(path))
+
+
+def parse_network(text: str, file: str = "cfg") -> Network:
+    sections = cfg.parse(text, file)
+    if len(sections) < 2 or sections[0].name not in ("net", "network"):
+        found = f"[{sections[0].name}] first" if len(sections) > 1 else "no layers"
+        raise BadInput(f"{file}: expected [net] and then layers, found {found}. Is this a cfg?")
+    layers = [_layer(index, section, file) for index, section in enumerate(sections[1:])]
+    size = options.read(sections[0], _NET, file, "[net]")
+    if missing := [key for key, value in size.items() if value is None]:
+        raise BadInput(f"{file}, line {sections[0].line}: [net] has no {missing[0]}. Add it.")
+    shape = size["channels"], size["height"], size["width"]
+    start = total = 0
+    for layer in layers:
+        _connect(layer, layers, shape)
+        for tensor in (*layer.inputs, layer.shape, *layer.arrays.values(), _workspace(layer)):
+            layer.require(
+                math.prod(tensor) <= MAX_TENSOR,
+                "",
+                f"a tensor of {dims(tensor)} is past the limit of {MAX_TENSOR:,} values.",
+            )
+        layer.start, start = start, start + layer.floats
+        total += layer.floats + math.prod(layer.shape)
+        layer.require(total <= MAX_TOTAL, "", f"the network is past {MAX_TOTAL:,} values here.")
+    return Network(file, text, sections[0], shape, layers)
+
+
+def _workspace(layer: Layer) -> tuple[int, ...]:
+    """The windows that a layer unfolds."""
+    return (layer.inputs[0][0], *layer.shape[1:], layer.options.get("size", 1) ** 2)
+
+
+def _layer(index: int, section: cfg.Section, file: str) -> Layer:
+    kind = _ALIASES.get(section.name, section.name)
+    layer = Layer(index, kind, section, file, {})
+    layer.require(kind not in REFUSED, "", f"{REFUSED.get(kind)}.")
+    if kind not in KINDS:
+        meant = options.nearest(kind, list(KINDS), 0.6)
+        advice = f"Write [{meant}]." if meant else "Correct its name."
+        raise BadInput(f"{layer.place()}: darknet has no such layer. {advice}")
+    layer.options = options.read(section, KINDS[kind].keys, file, str(layer))
+    return layer
+
+
+def _earlier(layer: Layer, key: str, number: int) -> int:
+    index = layer.index + number if number < 0 else number
+    layer.require(0 <= index < layer.index, key, f"{key}={number} is not an earlier layer.")
+    return index
+
+
+def _connect(layer: Layer, layers: list[Layer], image: Shape) -> None:
+    layer.sources = () if layer.kind == "route" else (layer.index - 1,)
+    for key in {"layers", "from"} & layer.options.keys():
+        layer.require(layer[key], "", f"the key {key} is missing. Add it.")
+        several = layer.kind in ("route", "shortcut")
+        layer.require(several or len(layer[key]) == 1, key, f"expected one layer in {key}.")
+        layer.sources += tuple(_earlier(layer, key, number) for number in layer[key])
+    layer.require(layer.index or layer.kind not in ("dropout", "cost"), "", "it cannot come first.")
+    layer.require(
+        all(i == IMAGE or layers[i].kind != "cost" for i in layer.sources),
+        "",
+        "it reads a [cost] layer, which has no output. Remove that layer.",
+    )
+    layer.inputs = tuple(image if i == IMAGE else layers[i].shape for i in layer.sources)
+    layer.shape = KINDS[layer.kind].shape(layer)
+    if layer.options.get("share_index") is not None:
+        owner = layers[_earlier(layer, "share_index", layer["share_index"])]
+        layer.require(owner.arrays == layer.arrays, "share_index", f"{owner} has other shapes.")
+        layer.options["owner"], layer.arrays = owner.index, {}
+    if layer.options.get("tree"):
+        _read_tree(layer)
+
+
+def _read_tree(layer: Layer) -> None:
+    """Mirrors tree.c:read_tree: a softmax group ends wherever the parent changes."""
+    folder = Path(layer.file).parent
+    places = [base / layer["tree"] for base in (Path(), folder, folder.parent)]
+    path = next((p for p in places if p.is_file()), places[0])
+    data = existing(path, f"the class tree of {layer.place('tree')}", cfg.MAX_BYTES).read_bytes()
+    parents = [line.split()[-1] for line in data.splitlines() if line.strip()]
+    layer.require(
+        len(parents) == math.prod(layer.shape),
+        "tree",
+        f"expected {math.prod(layer.shape)} classes in {path}, found {len(parents)}.",
+    )
+    layer.options["tree_file"] = path
+    layer.options["tree_groups"] = [len(list(group)) for _, group in itertools.groupby(parents)]

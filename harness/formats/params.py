@@ -1,0 +1,109 @@
+"""A layer's tensors as PyTorch means them, and the arrays that darknet must be given for them."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from harness.formats.layer import Layer
+
+Arrays = dict[str, np.ndarray]
+DARKNET_EPS = 1e-5  # every fork but the original on the CPU, which divides by sqrt(var) + 1e-6
+
+
+@dataclass
+class Params:
+    """Any of kernel, bias, gamma, beta, mean, variance and mix. The bias precedes the norm."""
+
+    arrays: Arrays
+    eps: float = DARKNET_EPS
+    keys: dict[str, str] = field(default_factory=dict)  # each array's name in the checkpoint
+
+    @property
+    def key(self) -> str:
+        return self.keys.get("kernel") or next(iter(self.keys.values()), "")
+
+    @property
+    def normalised(self) -> bool:
+        return "variance" in self.arrays
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """The gain and offset that each filter applies to its kernel's output."""
+        a = self.arrays
+        if not self.normalised:
+            count = len(a["kernel"])
+            return np.ones(count), a.get("bias", np.zeros(count)).astype(np.float64)
+        gain = a["gamma"] / np.sqrt(a["variance"].astype(np.float64) + self.eps)
+        return gain, a["beta"] + (a.get("bias", 0) - a["mean"].astype(np.float64)) * gain
+
+
+def per_filter(values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, *[1] * (kernel.ndim - 1))
+
+
+def stored(layer: Layer, params: Params, verbatim: bool = False) -> Arrays:
+    """The layer's arrays in file order."""
+    a, eps = dict(params.arrays), params.eps
+    if "variance" in layer.arrays:
+        (n,) = layer.arrays["variance"]
+        if not params.normalised:  # already fused: add a batch norm that only shifts
+            eps, zeros = DARKNET_EPS, np.zeros(n, np.float32)
+            a |= {"gamma": zeros + 1, "mean": zeros, "variance": zeros + 1 - eps}
+            a["beta"] = a.pop("bias", zeros)
+        elif "bias" in a:
+            a["mean"] = a["mean"] - a.pop("bias")
+        if not verbatim:
+            a |= _portable(a, eps)
+    elif "bias" in layer.arrays and "bias" not in a:
+        a["bias"] = np.zeros(layer.arrays["bias"], np.float32)
+    return {
+        name: np.ascontiguousarray(a[name], "<f4").reshape(shape)
+        for name, shape in layer.arrays.items()
+    }
+
+
+def _portable(a: Arrays, eps: float) -> Arrays:
+    """Make the batch norm compute PyTorch's function under both of darknet's formulas.
+
+    They differ only for small variances. So scale each filter by a power of two, which is exact,
+    until its variance is at least 1. Gamma and beta stay as they are.
+    """
+    variance = a["variance"].astype(np.float64) + eps
+    if "kernel" not in a:
+        return {"variance": variance - DARKNET_EPS}
+    scale = np.exp2(np.ceil(-np.log2(variance) / 2).clip(0)).astype(np.float32)
+    kernel = a["kernel"] * per_filter(scale, a["kernel"]) if scale.max() > 1 else a["kernel"]
+    # Near 1 the two formulas add 2e-6 and 1e-5 to the variance. Take off the middle.
+    return {"kernel": kernel, "mean": a["mean"] * scale, "variance": variance * scale**2 - 6e-6}
+
+
+def as_original_cpu(params: Params) -> Params:
+    """What the original darknet's CPU code makes of these arrays (blas.c:normalize_cpu)."""
+    if not params.normalised:
+        return params
+    divisor = np.sqrt(params.arrays["variance"].astype(np.float64).clip(0)) + 1e-6
+    variance = (divisor**2 - 5e-13).astype(np.float32)  # PyTorch needs an epsilon above 0
+    return Params(params.arrays | {"variance": variance}, 5e-13, params.keys)
+
+
+def initial(layer: Layer, rng: np.random.Generator) -> Params:
+    """Arrays to start training from: He-normal kernels and neutral batch norms."""
+    arrays = {}
+    for name, shape in layer.arrays.items():
+        if name == "kernel":
+            deviation = math.sqrt(2 / math.prod(shape[1:][-3:]))
+            arrays[name] = rng.standard_normal(shape, np.float32) * deviation
+        else:
+            arrays[name] = np.full(shape, name in ("gamma", "variance", "mix"), np.float32)
+    return Params(arrays)
+
+
+def flaw(params: Params) -> str | None:
+    """Name the first array that holds something no network can use."""
+    for name, array in params.arrays.items():
+        label = params.keys.get(name, name)
+        if not np.isfinite(array).all():
+            return f"{label} holds NaN or infinity"
+        if name == "variance" and array.min() + params.eps <= 0:
+            return f"{label} holds the negative variance {array.min():.3g}"
+    return None

@@ -1,0 +1,61 @@
+"""Head outputs as boxes. Mirrors get_yolo_detections and its relatives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.formats.layer import Layer, Shape
+
+
+@dataclass
+class Candidates:
+    """Every box that a network predicts, before any threshold."""
+
+    boxes: np.ndarray  # centre x, centre y, width, height, as fractions of the network's input
+    scores: np.ndarray  # one column a class
+
+    def above(self, threshold: float) -> np.ndarray:
+        """Rows of x, y, w, h, class, score: the form in which boxes are passed around."""
+        box, label = np.nonzero(self.scores > threshold)
+        return np.column_stack([self.boxes[box], label, self.scores[box, label]]).astype(np.float64)
+
+
+def joined(parts: list[Candidates]) -> Candidates:
+    return Candidates(np.vstack([p.boxes for p in parts]), np.vstack([p.scores for p in parts]))
+
+
+def anchors(head: Layer) -> np.ndarray:
+    """The (width, height) of each anchor that this head uses."""
+    return np.reshape(head["anchors"], (-1, 2))[list(head["mask"])]
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def decode(head: Layer, output: np.ndarray, image: Shape) -> Candidates:
+    if head.kind == "detection":
+        return _decode_grid(head, output.ravel())
+    _, h, w = head.shape
+    y = output.reshape(len(head["mask"]), -1, h, w).transpose(0, 2, 3, 1)
+    if head.kind == "Gaussian_yolo":
+        certainty = 1 - y[..., 1:8:2].mean(-1, keepdims=True)
+        box, scores = y[..., 0:8:2], y[..., 8:9] * y[..., 9:] * certainty
+    else:
+        box, scores = y[..., :4], y[..., 4:5] * y[..., 5:]
+    growth = 4 * box[..., 2:] ** 2 if head.options.get("new_coords") else np.exp(box[..., 2:])
+    unit = (w, h) if head.kind == "region" else image[:0:-1]
+    size = growth * anchors(head)[:, None, None] / unit
+    boxes = np.concatenate([(_cells(h, w) + box[..., :2]) / (w, h), size], -1)
+    return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, head["classes"]))
+
+
+def _cells(h: int, w: int) -> np.ndarray:
+    return np.stack(np.meshgrid(np.arange(w), np.arange(h)), -1)
+
+
+def _decode_grid(head: Layer, flat: np.ndarray) -> Candidates:
+    side, num, count = head["side"], head["num"], head["classes"]
+    classes, confidence, box = np.split(flat, [side**2 * count, side**2 * (count + num)])
+    box = box.reshape(side, side, num, 4)
+    centre = (_cells(side, side)[:, :, None] + box[..., :2]) / side
+    boxes = np.concatenate([centre, box[..., 2:] ** (2 if head["sqrt"] else 1)], -1)
+    scores = confidence.reshape(-1, num, 1) * classes.reshape(-1, 1, count)
+    return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, count))
