@@ -133,8 +133,8 @@ def _with_channels(path: Path, pixels: np.ndarray, count: int) -> np.ndarray:
 
 def to_input(pixels: np.ndarray) -> np.ndarray:
     """1 × C × H × W floats, scaled as by darknet's loader."""
-    values = pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
-    return np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)
+    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+    return planes / np.float32(255) if pixels.dtype == np.uint8 else planes
 
 
 def preview(path: Path, longest: int) -> np.ndarray:

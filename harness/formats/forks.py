@@ -111,8 +111,6 @@ def _opencv(net: Network, layer: Layer, fork: str) -> Iterator[tuple[str, str]]:
     if layer.kind == "shortcut":
         if len(layer.sources) > 2 or layer.inputs[1][1:] != layer.shape[1:]:
             yield "from", "adds only two layers of one size"
-    if layer.kind == "maxpool" and layer["padding"] < 0:
-        yield "padding", "pads differently"
     if layer.kind == "region" and not layer["softmax"]:
         yield "softmax", "leaves class scores raw without softmax=1"
     if layer.kind == "softmax" and layer.shape[1:] != (1, 1):

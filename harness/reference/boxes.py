@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.formats.decoding import anchors
 from harness.formats.layer import Layer, Shape
 
 
@@ -22,11 +23,6 @@ class Candidates:
 
 def joined(parts: list[Candidates]) -> Candidates:
     return Candidates(np.vstack([p.boxes for p in parts]), np.vstack([p.scores for p in parts]))
-
-
-def anchors(head: Layer) -> np.ndarray:
-    """The (width, height) of each anchor that this head uses."""
-    return np.reshape(head["anchors"], (-1, 2))[list(head["mask"])]
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -1,0 +1,126 @@
+"""What a checkpoint's keys and attributes reveal about the code that trained it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.unpickle import attributes
+from harness.formats.decoding import Decoding, decoding_differences
+from harness.formats.layer import Difference
+from harness.formats.network import Network
+from harness.formats.params import Params, per_filter
+
+_ACTIVATIONS = {"SiLU": "swish", "Mish": "mish", "LeakyReLU": "leaky", "ReLU": "relu"}
+_ACTIVATIONS |= {"ReLU6": "relu6", "Hardswish": "hard-swish"}
+
+
+@dataclass(frozen=True)
+class CodeBase:
+    name: str
+    eps: float = 1e-5
+    other_eps: float | None = None  # which the same keys may also mean
+    v5: bool = False  # always decodes boxes as YOLOv5 does
+    ignores_scale: bool = False  # scale_x_y
+    pads_pool_with_zeros: bool = False
+
+
+def recognise(checkpoint: Checkpoint) -> CodeBase | None:
+    def has(pattern: str) -> bool:
+        return any(re.match(pattern, key) for key in checkpoint.tensors)
+
+    top = checkpoint.top
+    if has(r"module_list\.\d+\.Conv2d\."):
+        if sum(str(key).startswith("best_fitness") for key in top) > 1:
+            return CodeBase("WongKinYiu/PyTorch_YOLOv4", 1e-4, v5=True, pads_pool_with_zeros=True)
+        if top.get("epoch") == -1 and top.get("best_fitness", 0) is None:
+            name = "ultralytics/yolov3 (archive), in a file that it converted from darknet"
+            return CodeBase(name, 1e-5, 1e-4)
+        return CodeBase("ultralytics/yolov3 (archive)", 1e-4, 1e-5, False, True, True)
+    if has(r"module_list\.\d+\.conv_\d+\."):
+        return CodeBase("eriklindernoren/PyTorch-YOLOv3", 1e-5, None, False, True, True)
+    if has(r"model\.\d+\.m\.0\.weight") and has(r"model\.\d+\.anchors"):
+        return CodeBase("ultralytics/yolov5 and its relatives", 1e-3, v5=True)
+    if has(r"yolo_head") and has(r"backbone\."):
+        return CodeBase("bubbliiiing's YOLOv4", ignores_scale=True)
+    return None
+
+
+def pickled_eps(checkpoint: Checkpoint, keys: dict[str, str]) -> float | None:
+    module = checkpoint.modules.get(keys.get("variance", "?").rpartition(".")[0])
+    eps = attributes(module).get("eps")
+    return eps if isinstance(eps, float) else None
+
+
+def has_implicit(checkpoint: Checkpoint) -> bool:
+    return any(key.endswith(".implicit") for key in checkpoint.tensors)
+
+
+def fold_implicit(checkpoint: Checkpoint, params: Params) -> None:
+    """YOLOv7's heads compute im · (W · (x + ia) + b)."""
+    match, a = re.fullmatch(r"(.*\.)?m\.(\d+)\.weight", params.key), params.arrays
+    for name in ("ia", "im") if match else ():
+        if match and (key := f"{match[1] or ''}{name}.{match[2]}.implicit") in checkpoint.tensors:
+            values = checkpoint.array(key).ravel()
+            if name == "ia":
+                a["bias"] = a["bias"] + a["kernel"].sum((2, 3)) @ values
+            else:
+                a["bias"], a["kernel"] = a["bias"] * values, a["kernel"] * per_filter(values, a["kernel"])
+
+
+def differences(
+    checkpoint: Checkpoint, base: CodeBase | None, net: Network, params: dict[int, Params]
+) -> list[Difference]:
+    """Where the cfg says something other than the checkpoint does."""
+    found = list(_module_differences(checkpoint, net, params))
+    for head in (head for head in net.heads if head.kind == "yolo"):
+        wanted = Decoding.of(net, head)
+        feeder = params.get(head.sources[0], Params({}))
+        stride = net.shape[2] / head.shape[2]
+        if (anchors := _anchors(checkpoint, head.index, feeder.key, stride)) is not None:
+            wanted.anchors = anchors
+        if base and base.v5:
+            wanted.v5, wanted.scale = True, 2.0
+        elif base and base.ignores_scale and not wanted.v5:
+            wanted.scale = 1.0
+        found += decoding_differences(net, head, wanted, base.name if base else "the checkpoint")
+    return found
+
+
+def _anchors(checkpoint: Checkpoint, index: int, feeder: str, stride: float) -> np.ndarray | None:
+    """In pixels. Only the tensor is current: training may have replaced the yaml's anchors."""
+    match = re.fullmatch(r"(.*\.)?m\.(\d+)\.weight", feeder)
+    if match and (key := f"{match[1] or ''}anchors") in checkpoint.tensors:
+        table = checkpoint.tensors[key].float().numpy()
+        return table[int(match[2])] * stride if table.ndim == 3 and int(match[2]) < len(table) else None
+    for key, tensor in checkpoint.tensors.items():
+        if re.fullmatch(rf"module_list\.{index}\.yolo_\d+\.anchors", key) and tensor.ndim == 2:
+            return tensor.float().numpy()
+    return None
+
+
+def _module_differences(
+    checkpoint: Checkpoint, net: Network, params: dict[int, Params]
+) -> Iterator[Difference]:
+    """A pickled model also records its strides, and the activation beside each convolution."""
+    for layer in net.weighted if checkpoint.modules else ():
+        path = params[layer.index].key.rpartition(".")[0]
+        stride = attributes(checkpoint.modules.get(path)).get("stride")
+        if layer.kind != "convolutional" or not isinstance(stride, tuple):
+            continue
+        if stride != (layer["stride_y"], layer["stride_x"]):
+            message = f"{layer.place('stride')}: the cfg has stride={layer['stride']}, {path} {stride}."
+            yield Difference("stride", layer.index, message, "Give the cfg the model's stride.")
+        parent = checkpoint.modules.get(path.rpartition(".")[0])
+        siblings = list(attributes(attributes(parent).get("_modules")).values())
+        name = _ACTIVATIONS.get(type(siblings[-1]).__name__) if 1 < len(siblings) < 4 else None
+        if name == "leaky" and (slope := attributes(siblings[-1]).get("negative_slope")) != 0.1:
+            name = "relie" if slope == 0.01 else f"leaky with slope {slope}"
+        if name and layer["activation"] not in (name, "linear"):
+            message = (
+                f"{layer.place('activation')}: the cfg has activation={layer['activation']}, and "
+                f"the pickled model {name}."
+            )
+            yield Difference("activation", layer.index, message, "Give the cfg the model's activation.")

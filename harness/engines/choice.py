@@ -1,0 +1,112 @@
+"""Choose an engine that computes all of a network, and build it."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from harness.engines import cuda, recipe
+from harness.engines.job import Description, Engine
+from harness.engines.local import Local
+from harness.engines.settings import Settings
+from harness.engines.tapped import Tapped, wheel_blas
+from harness.errors import BadInput, EngineError
+from harness.formats.forks import TITLES, misreadings, runs_on
+from harness.formats.kinds import CV, A, H, P
+from harness.formats.network import Network
+
+if TYPE_CHECKING:
+    from docker import DockerClient
+
+
+class Unsupported(BadInput):
+    """The engine would ignore or misread part of the network."""
+
+
+def open_engine(settings: Settings, net: Network, diagnose: bool = False) -> Engine:
+    """With `diagnose`, a fault of darknet's own that has a name and a fix is run, to show it."""
+    if settings.darknet or settings.image:
+        engine = _open_external(settings)
+        _require(net, engine.about.fork, diagnose)
+        return engine
+    from harness.engines import opencv
+
+    wrong = misreadings(net, P)
+    stands_in = settings.engine == "auto" and not settings.cuda and wrong and opencv.available()
+    if settings.engine == "opencv" or (stands_in and CV in runs_on(net)):
+        if settings.cuda:
+            raise EngineError("OpenCV runs on the CPU here. Leave out --cuda or --engine opencv.")
+        reader = opencv.OpenCV()
+        _require(net, CV, diagnose)
+        if stands_in:
+            reader.about = replace(reader.about, notes=(f"Ran in OpenCV. {wrong[0].message}",))
+        return reader
+    _require(net, P, diagnose)
+    return build(settings, to_run=True)
+
+
+def _require(net: Network, fork: str, diagnose: bool) -> None:
+    from harness.engines.opencv import INSTALL, available
+
+    wrong = [problem for problem in misreadings(net, fork) if not (diagnose and problem.fix)]
+    if not wrong:
+        return
+    able = runs_on(net)
+    ways = ["--engine auto"] if P in able else []
+    if forks := [TITLES[name] for name in (A, H) if name in able]:
+        ways.append(f"--darknet PATH with {' or '.join(forks)}")
+    if CV in able:
+        ways.append("--engine opencv" + ("" if available() else f", after {INSTALL}"))
+    advice = f"Check it with {', or '.join(ways)}." if ways else "No known darknet runs all of it."
+    raise Unsupported(" ".join(filter(None, [wrong[0].message, wrong[0].fix, advice])))
+
+
+def _open_external(settings: Settings) -> Engine:
+    from harness.engines.external import open_external
+
+    if settings.engine not in ("auto", "docker" if settings.image else "native"):
+        raise BadInput(f"--engine {settings.engine} contradicts --darknet or --image. Give one.")
+    if not settings.image:
+        engine = open_external(Local(), settings.darknet)
+    else:
+        from harness.engines.container import Container, connect
+
+        host = Container(connect(), settings.image, settings.cuda)
+        engine = open_external(host, settings.darknet or "darknet", settings.image)
+    if settings.cuda and not engine.about.cuda:
+        raise EngineError(f"{engine.binary} shows no sign of using a GPU. Leave out --cuda.")
+    return engine
+
+
+def build(settings: Settings, to_run: bool = False) -> Tapped:
+    """Our own darknet: in a container when an engine answers, and otherwise natively."""
+    client, notes = _container_engine(settings)
+    arithmetic = "CUDA" if settings.cuda else "its own arithmetic" if settings.stock else "OpenBLAS"
+    about = Description("native", P, f"{recipe.SOURCE} with {arithmetic}", settings.cuda, notes)
+    if client is None:
+        if settings.cuda and to_run:
+            cuda.capability()
+        binary = recipe.build_native(settings)
+        about = replace(about, build=f"{about.build}, {binary}")
+        return Tapped(about, Local(), str(binary), wheel_blas())
+    from harness.engines.container import Container, is_local
+
+    if settings.cuda and to_run and is_local(client):
+        cuda.capability()
+    tag = recipe.build_image(settings, client)
+    about = replace(about, name="docker", build=f"{about.build}, image {tag}")
+    return Tapped(about, Container(client, tag, settings.cuda), "darknet", "libopenblas.so.0")
+
+
+def _container_engine(settings: Settings) -> "tuple[DockerClient | None, tuple[str, ...]]":
+    if settings.engine == "native":
+        return None, ()
+    from harness.engines.container import connect, is_local
+
+    if settings.engine == "docker":
+        return connect(), ()
+    try:
+        client = connect()
+    except EngineError:
+        return None, ("No container engine answered, so darknet was built natively.",)
+    if settings.cuda and is_local(client) and "nvidia" not in client.info().get("Runtimes", {}):
+        return None, ("The container engine has no NVIDIA runtime, so darknet was built natively.",)
+    return client, ()

@@ -1,0 +1,132 @@
+"""Scripts in a container. Files are copied in, so the engine may be remote or rootless."""
+
+import io
+import socket
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import docker
+import docker.errors
+from docker.types import DeviceRequest, LogConfig
+from docker.utils.socket import STDOUT, frames_iter
+
+from harness.engines.job import Job, Process, with_status
+from harness.errors import EngineError
+
+LABEL = "darknet-harness"
+FAILURES = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
+# Standard input closes when the client dies, however it dies, and that ends the container.
+_GUARD = 'exec 3<&0 </dev/null; (cat <&3; kill -9 -1) >/dev/null 2>&1 & timeout -s KILL $1 sh -c "$0"'
+_WAIT = "until [ -e /tmp/job/ready ]; do sleep 0.02; done; cd /tmp/job; "
+
+
+def connect() -> docker.DockerClient:
+    try:
+        client = docker.from_env(timeout=10)
+        client.ping()
+    except FAILURES as error:
+        raise EngineError(
+            f"No container engine answers ({str(error)[:200]}). Start Docker or Podman's socket, "
+            "set DOCKER_HOST, or use --engine native."
+        ) from None
+    client.api.timeout = 120
+    return client
+
+
+def is_local(client: docker.DockerClient) -> bool:
+    return client.api.base_url == "http+docker://localhost"
+
+
+class _Output(io.RawIOBase):
+    """A container's standard output, taken out of the stream that it shares with its errors."""
+
+    def __init__(self, connection: Any) -> None:
+        self.frames = frames_iter(connection, tty=False)
+        self.pending, self.errors = memoryview(b""), b""
+        self.stdout = io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with suppress(OSError, ValueError):  # a lost connection reads as the end
+            while not self.pending and (frame := next(self.frames, None)):
+                if frame[0] == STDOUT:
+                    self.pending = memoryview(frame[1])
+                else:
+                    self.errors = (self.errors + frame[1])[-4000:]
+        count = min(len(buffer), len(self.pending))
+        buffer[:count], self.pending = self.pending[:count], self.pending[count:]
+        return count
+
+    def log(self) -> str:
+        return self.errors.decode(errors="replace")
+
+
+class Container:
+    def __init__(self, client: docker.DockerClient, image: str, cuda: bool) -> None:
+        self.client, self.image, self.cuda = client, image, cuda
+
+    @contextmanager
+    def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
+        seconds = job.timeout * (len(job.images) + 1) if job else 60
+        script = (_WAIT if job else "") + with_status(script)
+        container = connection = None
+        try:
+            try:
+                container = self.client.containers.create(
+                    self.image,
+                    entrypoint=["sh", "-c", _GUARD, script, f"{seconds:.0f}"],
+                    user="65534:65534",
+                    network_mode="none",
+                    cap_drop=["ALL"],
+                    security_opt=["no-new-privileges"],
+                    mem_limit=job.memory + self.cuda * (4 << 30) if job else "2g",
+                    device_requests=[DeviceRequest(count=-1, capabilities=[["gpu"]])] * self.cuda,
+                    log_config=LogConfig(type="none"),  # the layers are gigabytes
+                    labels=[LABEL],
+                    stdin_open=True,
+                    auto_remove=True,
+                )
+                streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+                connection = container.attach_socket(params=streams)
+                container.start()
+                if job:
+                    _copy_in(container, job)
+            except FAILURES as error:
+                advice = "--cuda needs NVIDIA's Container Toolkit there." if self.cuda else ""
+                reason = getattr(error, "explanation", None) or error
+                raise EngineError(
+                    f"The container engine cannot run {self.image}: {reason}. "
+                    + (advice or "Check the engine and the image, or use --engine native.")
+                ) from None
+            yield _Output(connection)
+        finally:
+            if container:
+                self.client.api.timeout = 10  # the engine may be what hangs
+                with suppress(*FAILURES):
+                    container.remove(force=True)
+                with suppress(*FAILURES):  # it may have been removing itself already
+                    container.wait(condition="removed", timeout=10)
+                self.client.api.timeout = 120
+            if connection:
+                raw = getattr(connection, "_sock", connection)
+                with suppress(OSError):
+                    raw.shutdown(socket.SHUT_RDWR)
+                connection.close()
+
+
+def _copy_in(container: Any, job: Job) -> None:
+    def opened(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+        mode = 0o777 if entry.isdir() else 0o644
+        return entry.replace(mode=mode, uid=0, gid=0, uname="", gname="")
+
+    with tempfile.TemporaryFile() as archive:
+        with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+            tar.add(job.folder, "job", filter=opened)
+            tar.addfile(tarfile.TarInfo("job/ready"))
+        archive.seek(0)
+        container.put_archive("/tmp", iter(lambda: archive.read(1 << 20), b""))

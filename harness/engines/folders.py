@@ -1,0 +1,43 @@
+"""The cache, and scratch folders that even a killed process does not leave for long."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock
+
+from harness.errors import EngineError
+
+_PREFIX = "darknet-harness-scratch-"
+
+
+def cache() -> Path:
+    chosen = os.environ.get("DARKNET_HARNESS_CACHE")
+    folder = Path(chosen or platformdirs.user_cache_dir("darknet-harness")).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise EngineError(
+            f"{folder}: cannot make the cache: {error.strerror}. Set DARKNET_HARNESS_CACHE."
+        ) from None
+    return folder
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    for orphan in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # another user's, or still locked by its owner
+            status = orphan.lstat()
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > 2:
+                with FileLock(orphan / "lock", timeout=0):
+                    shutil.rmtree(orphan)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:
+        with FileLock(Path(name, "lock")):
+            folder = Path(name, "job")
+            folder.mkdir()
+            yield folder

@@ -1,0 +1,121 @@
+"""A job's files under fixed short names, and the interface of the engines that run it."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from io import BufferedReader
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from harness.engines.records import Record
+from harness.errors import EngineError
+from harness.formats import cfg
+from harness.formats.forks import TREE_FILE, clean_cfg
+from harness.formats.network import Network
+from harness.images import to_input
+
+CFG, WEIGHTS, DATA, LIST = "net.cfg", "net.weights", "cfg/coco.data", "images.txt"
+
+
+def cores() -> int:
+    if limit := os.environ.get("OMP_NUM_THREADS", "").strip():
+        return max(1, int(limit)) if limit.isdecimal() else 1
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    return max(1, len(os.sched_getaffinity(0)) // workers)
+
+
+@dataclass
+class Job:
+    folder: Path
+    net: Network
+    timeout: float
+    threshold: float = 0.5
+    images: list[str] = field(default_factory=list)
+
+    @property
+    def memory(self) -> int:
+        """Bytes. Darknet allocates training buffers even for inference."""
+        outputs = sum(math.prod(layer.shape) for layer in self.net.layers)
+        return (2 << 30) + 4 * (4 * self.net.floats + 16 * outputs)
+
+    def add_image(self, pixels: np.ndarray) -> None:
+        """Store H×W×C pixels without loss: as a picture where darknet's loader can take one."""
+        h, w, c = pixels.shape
+        if pixels.dtype == np.uint8 and c == 3:
+            name, data = f"{len(self.images)}.ppm", b"P6\n%d %d\n255\n" % (w, h) + pixels.tobytes()
+        else:
+            name = f"{len(self.images)}.f32"
+            data = np.int32([c, h, w]).tobytes() + to_input(pixels).tobytes()
+        (self.folder / name).write_bytes(data)
+        self.images.append(name)
+
+    def input(self, name: str) -> np.ndarray:
+        """A stored image as the 1×C×H×W floats that darknet's loader makes of it."""
+        c, h, w = self.net.shape
+        if name.endswith(".f32"):
+            return np.fromfile(self.folder / name, np.float32, offset=12).reshape(1, c, h, w)
+        pixels = np.fromfile(self.folder / name, np.uint8)[-3 * h * w :]
+        return to_input(pixels.reshape(h, w, 3))
+
+    def stage(self, fork: str) -> None:
+        """Write what `darknet detect` looks for in its working folder."""
+        (self.folder / "cfg").mkdir(exist_ok=True)
+        (self.folder / CFG).write_bytes(cfg.encode(clean_cfg(self.net, fork)))
+        (self.folder / DATA).write_text(f"classes={self.net.classes}\nnames=net.names\n")
+        # Numbers stand in for the names, which darknet would copy into fixed buffers.
+        count = self.net.classes if self.net.heads else 1
+        (self.folder / "net.names").write_text("".join(f"c{i}\n" for i in range(count)))
+        (self.folder / LIST).write_text("".join(f"{name}\n" for name in self.images))
+        for layer in self.net.layers:
+            if tree := layer.options.get("tree_file"):
+                shutil.copyfile(tree, self.folder / TREE_FILE)
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str  # docker, native, opencv or external
+    fork: str
+    build: str  # enough to find the same build again
+    cuda: bool = False
+    notes: tuple[str, ...] = ()
+
+
+class Engine(Protocol):
+    about: Description
+
+    def run(self, job: Job, threads: int) -> AbstractContextManager[Iterator[Record]]:
+        """Each image's records, closed by END. Leaving the block stops the engine."""
+
+
+class Process(Protocol):
+    stdout: BufferedReader
+
+    def log(self) -> str:
+        """The end of its standard error."""
+
+
+class Host(Protocol):
+    """A place to run a shell script: this machine, or a container."""
+
+    def start(self, script: str, job: Job | None = None) -> AbstractContextManager[Process]: ...
+
+
+def with_status(script: str) -> str:
+    return f'({script}); echo "exit status $?" >&2'
+
+
+def stopped_early(process: Process) -> EngineError:
+    """Darknet exits with 0 on most errors, so missing output is what counts as failure."""
+    log = "\n".join(process.log().strip().splitlines()[-6:])
+    if log.endswith("status 137"):
+        advice = "It was killed, most likely for lack of memory. Lower width and height in [net]."
+    elif "CUDA" in log:
+        advice = "Check with nvidia-smi that the GPU is usable, or leave out --cuda."
+    else:
+        advice = "Check its message, and that the container engine is still running if one is used."
+    return EngineError(f"Darknet stopped before it had predicted every image:\n{log}\n{advice}")

@@ -1,0 +1,50 @@
+"""Scripts on this machine."""
+
+import fcntl
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from io import BufferedReader
+from typing import IO, cast
+
+from harness.engines.job import Job, Process, with_status
+
+
+@dataclass
+class _Process:
+    stdout: BufferedReader
+    errors: IO[bytes]
+
+    def log(self) -> str:
+        start = max(0, os.fstat(self.errors.fileno()).st_size - 4000)
+        return os.pread(self.errors.fileno(), 4000, start).decode(errors="replace")
+
+
+class Local:
+    @contextmanager
+    def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
+        # Standard input closes when we die, however we die, and that ends the whole group.
+        guarded = f"exec 3<&0 </dev/null; (cat <&3; kill -9 0) >/dev/null 2>&1 & {with_status(script)}"
+        with (
+            tempfile.TemporaryFile() as errors,
+            subprocess.Popen(
+                ["sh", "-c", guarded],
+                cwd=job.folder if job else None,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                start_new_session=True,
+            ) as child,
+        ):
+            stdout = cast(BufferedReader, child.stdout)
+            with suppress(OSError):  # a larger pipe is only faster
+                fcntl.fcntl(stdout, fcntl.F_SETPIPE_SZ, 1 << 20)
+            try:
+                yield _Process(stdout, errors)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)

@@ -1,0 +1,65 @@
+"""OpenCV 4's own reader for darknet files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cv2
+import numpy as np
+
+from harness.engines.job import CFG, WEIGHTS, Description, Job
+from harness.engines.records import CANDIDATES, END, NOTHING, Record
+from harness.errors import EngineError
+from harness.formats.kinds import ACTIVATIONS, CV
+from harness.reference.boxes import Candidates
+
+INSTALL = 'pip install "opencv-python-headless<5" (the extra `opencv`)'
+
+
+def available() -> bool:
+    return hasattr(cv2.dnn, "readNetFromDarknet")
+
+
+class OpenCV:
+    def __init__(self) -> None:
+        if not available():
+            raise EngineError(f"OpenCV {cv2.__version__} cannot read darknet files. Run {INSTALL}.")
+        self.about = Description("opencv", CV, f"OpenCV {cv2.__version__}")
+
+    @contextmanager
+    def run(self, job: Job, threads: int) -> Iterator[Iterator[Record]]:
+        job.stage(CV)
+        yield _records(job)
+
+
+def _last_names(names: list[str]) -> dict[int, str]:
+    """OpenCV splits a layer into several, and numbers an activation as the layer after it."""
+    found = {}
+    for name in names:
+        kind, _, number = name.rpartition("_")
+        if number.isdecimal():
+            found[int(number) - (kind in ACTIVATIONS)] = name
+        else:  # a region layer, after the permutation that bears its number
+            found[max(found)] = name
+    return found
+
+
+def _records(job: Job) -> Iterator[Record]:
+    try:
+        model = cv2.dnn.readNetFromDarknet(str(job.folder / CFG), str(job.folder / WEIGHTS))
+        names = _last_names(list(model.getLayerNames()))
+        for image in job.images:
+            model.setInput(job.input(image))
+            heads = []
+            for index, output in zip(names, model.forward(list(names.values())), strict=True):
+                if job.net.layers[index].is_head:  # already decoded, one box a row
+                    heads.append(np.asarray(output).reshape(-1, output.shape[-1]))
+                else:
+                    yield index, np.array(output).ravel()
+            if heads:
+                rows = np.vstack(heads)
+                yield CANDIDATES, Candidates(rows[:, :4], rows[:, 5:]).above(job.threshold)
+            yield END, NOTHING
+    except cv2.error as error:
+        raise EngineError(
+            f"OpenCV cannot run this network: {str(error).strip()[-300:]} Use --darknet PATH."
+        ) from None
