@@ -55,6 +55,11 @@ def is_bookkeeping(key: str) -> bool:
     return bool(_BOOKKEEPING.fullmatch(key))
 
 
+def plain_key(key: str) -> str:
+    """Without what DataParallel and torch.compile add."""
+    return _WRAPPERS.sub("", f"{key}.")[:-1]
+
+
 def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
     file = existing(path, "a checkpoint")
     root = unpickle(file)
@@ -74,7 +79,7 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 
     def inside(found: dict[str, Any]) -> dict[str, str]:
         keys = (key[len(prefix) :] for key in found if f"{key}.".startswith(prefix))
-        return {_WRAPPERS.sub("", f"{key}.")[:-1]: key for key in keys}
+        return {plain_key(key): key for key in keys}
 
     spelling = inside(tensors)
     if not spelling or "" in spelling:

@@ -39,11 +39,11 @@ def decode(head: Layer, output: np.ndarray, image: Shape) -> Candidates:
     growth = 4 * box[..., 2:] ** 2 if head.options.get("new_coords") else np.exp(box[..., 2:])
     unit = (w, h) if head.kind == "region" else image[:0:-1]
     size = growth * anchors(head)[:, None, None] / unit
-    boxes = np.concatenate([(_cells(h, w) + box[..., :2]) / (w, h), size], -1)
+    boxes = np.concatenate([(cells(h, w) + box[..., :2]) / (w, h), size], -1)
     return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, head["classes"]))
 
 
-def _cells(h: int, w: int) -> np.ndarray:
+def cells(h: int, w: int) -> np.ndarray:
     return np.stack(np.meshgrid(np.arange(w), np.arange(h)), -1)
 
 
@@ -51,7 +51,7 @@ def _decode_grid(head: Layer, flat: np.ndarray) -> Candidates:
     side, num, count = head["side"], head["num"], head["classes"]
     classes, confidence, box = np.split(flat, [side**2 * count, side**2 * (count + num)])
     box = box.reshape(side, side, num, 4)
-    centre = (_cells(side, side)[:, :, None] + box[..., :2]) / side
+    centre = (cells(side, side)[:, :, None] + box[..., :2]) / side
     boxes = np.concatenate([centre, box[..., 2:] ** (2 if head["sqrt"] else 1)], -1)
     scores = confidence.reshape(-1, num, 1) * classes.reshape(-1, 1, count)
     return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, count))

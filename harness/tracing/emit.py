@@ -1,0 +1,141 @@
+"""Write a traced model as a cfg, for the fork that is asked for or else for as many as possible."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.errors import BadInput
+from harness.formats import cfg
+from harness.formats.decoding import Decoding
+from harness.formats.forks import misreadings, runs_on, spell
+from harness.formats.kinds import ACTIVATIONS, DARKNETS, KINDS, P
+from harness.formats.layer import IMAGE
+from harness.formats.network import Network, parse_network
+from harness.tracing.graph import Node, in_order
+from harness.tracing.lower import lower
+from harness.tracing.record import Op, Trace, Value
+from harness.tracing.rewrite import rewrite
+
+
+@dataclass
+class Heads:
+    """What the [yolo] sections say. A mask picks rows of the table."""
+
+    table: np.ndarray
+    masks: list[list[int]]
+    decodings: list[Decoding]
+
+
+def write_cfg(trace: Trace, ends: list[Value], heads: Heads | None, target: str | None, file: str) -> Network:
+    drafts = {}
+    for fork in DARKNETS:
+        writer = _Writer(rewrite(lower(trace, ends), fork), heads)
+        drafts[fork] = parse_network(cfg.dump(writer.sections), file), writer.origins
+    able = [fork for fork, (net, _) in drafts.items() if not misreadings(net, fork)]
+    if target is None and able:
+        nets = [drafts[fork][0] for fork in able]
+        return max(nets, key=lambda net: (P in runs_on(net), len(runs_on(net)), -len(net.layers)))
+    net, origins = drafts[target or DARKNETS[1]]
+    if target in able:
+        return net
+    problem = misreadings(net, target or DARKNETS[1])[0]
+    reason = problem.message.split("]: ", 1)[1]
+    advice = f"Use --target {' or '.join(able)}." if able else "No target can take this model."
+    raise BadInput(f"{origins[problem.layer or 0].place()}: {reason} {advice}")
+
+
+class _Writer:
+    def __init__(self, ends: list[Node], heads: Heads | None) -> None:
+        image, *nodes = in_order(ends)
+        c, h, w = image.shape
+        size = {"batch": 1, "subdivisions": 1, "width": w, "height": h, "channels": c}
+        self.sections = [cfg.Section("net", {key: str(value) for key, value in size.items()})]
+        self.origins: list[Op] = []
+        self.index = {image: IMAGE}
+        # No layer can name the image, so give it a layer of its own if it is needed twice.
+        if sum(node.sources.count(image) for node in nodes) != 1 or nodes[0].kind == "route":
+            self.add("maxpool", {"size": 1, "stride": 1}, image.origin, "a copy of the image")
+            self.index[image] = 0
+        for node in nodes:
+            _require_known(node)
+            decoding = heads.decodings[ends.index(node)] if heads and node in ends else None
+            if decoding and decoding.v5:
+                node.options["activation"] = "logistic"
+            self.write(node)
+            if heads and decoding:
+                self.add("yolo", dict(_yolo(node, heads, ends.index(node))), node.origin, "")
+
+    def add(self, kind: str, values: dict[str, object], origin: Op, title: str) -> None:
+        title = f"{len(self.origins)}: {title}" if title else str(len(self.origins))
+        self.sections.append(cfg.Section(kind, {k: spell(v) for k, v in values.items()}, title))
+        self.origins.append(origin)
+
+    def write(self, node: Node) -> None:
+        sources = [self.index[source] for source in node.sources]
+        if node.kind in ("shortcut", "sam"):
+            sources.sort(reverse=True)
+        if node.kind != "route" and sources[0] != len(self.origins) - 1:
+            self.add("route", {"layers": sources[0]}, node.origin, "")
+        values = dict(_values(node))
+        if node.kind == "route":
+            values = {"layers": sources} | values
+        elif sources[1:]:
+            values = {"from": sources[1]} | values
+        self.index[node] = len(self.origins)
+        own = node.params.key.rpartition(".")[0] if node.params else ""
+        is_module = node.origin.module and node.kind in ("maxpool", "avgpool", "upsample")
+        plain = node.origin.module if is_module else f"{node.origin.name} in {node.origin.module or 'forward'}"
+        self.add(node.kind, values, node.activator or node.origin, own or plain)
+
+
+def _require_known(node: Node) -> None:
+    if node.kind == "foreign":
+        op, what = node.origin, node.options["what"]
+    elif node.activation not in ACTIVATIONS:
+        op, what = node.activator or node.origin, node.activation
+    else:
+        return
+    raise BadInput(
+        f"{op.place()}: darknet has no exact equivalent of {what}, so no target can take this "
+        "model. Replace the operation and fine-tune, or export the part before it."
+    )
+
+
+def _values(node: Node) -> Iterator[tuple[str, object]]:
+    options, keys = node.options, KINDS[node.kind].keys
+    if node.params and node.params.normalised:
+        yield "batch_normalize", 1
+    if node.params:
+        yield "filters" if node.kind == "convolutional" else "output", node.shape[0]
+    if "size" in options:
+        yield "size", options["size"]
+        if options["stride_x"] == options["stride_y"]:
+            yield "stride", options["stride_x"]
+        else:
+            yield from ((key, options[key]) for key in ("stride_x", "stride_y"))
+        centred = node.params and options["padding"] == options["size"] // 2
+        yield ("pad", 1) if centred else ("padding", options["padding"])
+    if node.kind == "upsample":
+        yield "stride", options["stride"]
+    for key in ("groups", "group_id", "dilation", "scale_wh"):
+        if key in options and options[key] != keys[key].default:
+            yield key, options[key]
+    if "activation" in keys:
+        yield "activation", node.activation
+
+
+def _yolo(node: Node, heads: Heads, position: int) -> Iterator[tuple[str, object]]:
+    mask, decoding = heads.masks[position], heads.decodings[position]
+    entries, rest = divmod(node.shape[0], len(mask))
+    if rest or entries < 6:
+        raise BadInput(
+            f"{node.origin.place()}: expected {len(mask)} × (5 + classes) channels for "
+            f"{len(mask)} anchors, found {node.shape[0]}. Check --anchors and --masks."
+        )
+    yield from {"mask": mask, "anchors": heads.table.round(5).ravel().tolist()}.items()
+    yield from {"classes": entries - 5, "num": len(heads.table)}.items()
+    if decoding.scale != 1:
+        yield "scale_x_y", decoding.scale
+    if decoding.v5:
+        yield "new_coords", 1

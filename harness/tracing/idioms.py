@@ -1,0 +1,62 @@
+"""Several operations that together are one thing to darknet."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from harness.tracing.record import Op, Value
+
+_WINDOWED = {"convolution": "input", "max_pool2d_with_indices": "self"}
+
+
+def simplified(op: Op) -> Op:
+    if op.name == "mul" and len(op.inputs) == 2:
+        for x, gate in (op.inputs, op.inputs[::-1]):
+            if _applied(gate, "sigmoid") is x:
+                return replace(op, name="silu", args={"self": x})
+            if _applied(_applied(gate, "tanh"), "softplus") is x:
+                if gate.op.args["self"].op.args["beta"] == 1:
+                    return replace(op, name="mish", args={"self": x})
+        # A gate that is expanded first would broadcast just the same.
+        return replace(op, args={k: _applied(v, "expand") or v for k, v in op.args.items()})
+    if (key := _WINDOWED.get(op.name)) and isinstance(op.args[key], Value):
+        pad = op.args[key].op
+        fill = {"constant_pad_nd": pad.args.get("value"), "replication_pad2d": -math.inf}
+        pads = (*pad.args.get("pad", pad.args.get("padding", ())), 0, 0, 0, 0, 0, 0) if pad.name in fill else ()
+        allowed = (0,) if op.name == "convolution" else (0, -math.inf)
+        if pads and fill[pad.name] in allowed and not any(pads[4:]) and min(pads) >= 0:
+            extra = {key: pad.args["self"], "pads": pads[:4], "fill": fill[pad.name]}
+            return replace(op, args=op.args | extra)
+    return op
+
+
+def _applied(value: Any, name: str) -> Any:
+    """What `name` was applied to, if that is how the value came about."""
+    return value.op.args["self"] if isinstance(value, Value) and value.op.name == name else None
+
+
+def activation(op: Op) -> dict[str, Any] | None:
+    """Darknet's name for it, or a name and the numbers that rewrite.py needs to build it."""
+    a = op.args
+    plain = {"relu": "relu", "sigmoid": "logistic", "tanh": "tanh", "silu": "swish", "mish": "mish"}
+    plain |= {"hardsigmoid": "hard-sigmoid", "hardswish": "hard-swish"}
+    if op.name in plain:
+        return {"activation": plain[op.name]}
+    if op.name == "leaky_relu":
+        slope = a["negative_slope"]
+        name = {0.0: "relu", 0.1: "leaky", 0.01: "relie"}.get(round(slope, 7))
+        return {"activation": name} if name else {"activation": f"leaky({slope:g})", "slope": slope}
+    if op.name == "_prelu_kernel" and not isinstance(a["weight"], Value):
+        return {"activation": "prelu", "slope": a["weight"].detach().numpy().ravel()}
+    if op.name in ("hardtanh", "clamp", "clamp_min"):
+        bounds = a.get("min_val", a.get("min")), a.get("max_val", a.get("max"))
+        if bounds == (0, None):
+            return {"activation": "relu"}
+        if all(isinstance(bound, int | float) for bound in bounds):
+            name = {(0, 6): "relu6", (-1, 1): "hardtan"}.get(bounds, f"clamp{bounds}")
+            return {"activation": name, "bounds": bounds}
+    if op.name == "elu" and a["alpha"] == a["scale"] == a["input_scale"] == 1:
+        return {"activation": "elu"}
+    if op.name == "gelu" and a["approximate"] == "tanh":
+        return {"activation": "gelu"}
+    return None

@@ -1,0 +1,138 @@
+"""The user's own module: found, filled from a checkpoint, and run without being changed."""
+
+import copy
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.checkpoint.load import Checkpoint, is_bookkeeping, plain_key
+from harness.console import listed
+from harness.errors import BadInput
+from harness.formats.layer import dims
+
+ModelSource = str | nn.Module | Callable[[], nn.Module]
+
+
+@dataclass
+class Model:
+    """A module, and what its training code did to an RGB image in 0..1 before calling it."""
+
+    module: nn.Module
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+    bgr: bool = False
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        for name, values in (("--mean", self.mean), ("--std", self.std)):
+            if len(values) not in (0, 1, x.shape[1]) or (name == "--std" and 0 in values):
+                raise BadInput(f"Expected {x.shape[1]} usable numbers in {name}, found {values}.")
+        x = x.flip(1) if self.bgr else x
+        x = x - torch.tensor(self.mean).view(1, -1, 1, 1) if self.mean else x
+        x = x / torch.tensor(self.std).view(1, -1, 1, 1) if self.std else x
+        with _evaluating(self.module), torch.no_grad():
+            return list(_tensors(self.module(x)))
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    modes = [(part, part.training) for part in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes:
+            part.training = mode
+
+
+def _tensors(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(item)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        module = module.module
+    return getattr(module, "_orig_mod", module)
+
+
+def open_module(source: ModelSource, checkpoint: Checkpoint | None = None) -> nn.Module:
+    """In float32 on the CPU, where TF32 cannot blur it. A module that is passed in is not changed."""
+    if isinstance(source, nn.Module):
+        module = unwrapped(source)
+        tensors = itertools.chain(module.parameters(), module.buffers())
+        plain = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
+        module = module if plain and not checkpoint else copy.deepcopy(module)
+    else:
+        module = unwrapped(_build(source))
+    module = module.cpu().float()
+    if checkpoint:
+        _fill(module, checkpoint)
+    return module
+
+
+def _build(source: str | Callable[[], nn.Module]) -> nn.Module:
+    if isinstance(source, str) and not all(source.rpartition(":")):
+        raise BadInput(f"Expected --model MODULE:FACTORY, such as models:build, found {source!r}.")
+    sys.path.insert(0, os.getcwd())
+    try:
+        # Seeded, so that export and a later check see the same weights where no file gives any.
+        with redirect_stdout(sys.stderr), torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            factory: Any = source
+            if isinstance(source, str):
+                path, _, name = source.strip().rpartition(":")
+                factory = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+                for part in name.split("."):
+                    factory = getattr(factory, part)
+            module = factory if isinstance(factory, nn.Module) else factory()
+    except (Exception, SystemExit) as error:
+        raise BadInput(
+            f"--model {source}: {type(error).__name__}: {error}. MODULE must be importable from "
+            "the working folder, and FACTORY must take no arguments."
+        ) from error
+    finally:
+        sys.path.remove(os.getcwd())
+    if not isinstance(module, nn.Module):
+        raise BadInput(f"--model {source}: expected an nn.Module, found {type(module).__name__}.")
+    return module
+
+
+def stored_for(module: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The checkpoint's tensors under the module's keys. A trainer may have added a prefix."""
+    own = {plain_key(key): key for key in module.state_dict()}
+    heads = {"", *(key.partition(".")[0] + "." for key in checkpoint.tensors)}
+    prefix = max(sorted(heads), key=lambda head: sum(head + key in checkpoint.tensors for key in own))
+    keys = {key: key.removeprefix(prefix) for key in checkpoint.tensors}
+    return {own.get(plain, key): checkpoint.tensors[key] for key, plain in keys.items()}
+
+
+def _fill(module: nn.Module, checkpoint: Checkpoint) -> None:
+    own, found = module.state_dict(), stored_for(module, checkpoint)
+
+    def counts(key: str) -> bool:  # anchor_grid is a cache, whose shape changes with the input
+        return not is_bookkeeping(key) and not key.endswith("anchor_grid")
+
+    problems = [f"{key} is missing" for key in own if key not in found and counts(key)]
+    for key, tensor in found.items():
+        if counts(key) and key not in own:
+            problems.append(f"the model has no {key}")
+        elif counts(key) and own[key].shape != tensor.shape:
+            problems.append(f"{key} is {dims(tensor.shape)}, not {dims(own[key].shape)}")
+    if problems:
+        raise BadInput(
+            f"{checkpoint.path} does not fit the model: {listed(problems, 4)}. Check the factory "
+            "and --entry. To load what does fit, call harness.load_matching in the factory."
+        )
+    usable = {key: t for key, t in found.items() if key in own and own[key].shape == t.shape}
+    module.load_state_dict(usable, strict=False)

@@ -1,0 +1,54 @@
+"""PyTorch's pools in the geometry of darknet's."""
+
+import math
+from typing import Any
+
+from harness.formats.layer import Shape
+from harness.tracing.graph import Node
+from harness.tracing.record import Op
+
+
+def pair(values: Any) -> tuple[int, int]:
+    return values[0], values[-1]
+
+
+def _adaptive(length: int, count: int) -> tuple[int, int] | None:
+    """The size and stride of adaptive windows, if they are regular."""
+    starts = [i * length // count for i in range(count)]
+    sizes = {math.ceil((i + 1) * length / count) - start for i, start in enumerate(starts)}
+    stride = starts[1] if count > 1 else 1
+    regular = len(sizes) == 1 and stride > 0 and starts == list(range(0, count * stride, stride))
+    return (sizes.pop(), stride) if regular else None
+
+
+def pool(source: Node, op: Op, shape: Shape) -> Node | None:
+    a, (_, h, w), is_max = op.args, source.shape, "max" in op.name
+    if "kernel_size" in a:
+        size, stride = pair(a["kernel_size"]), pair(a["stride"] or a["kernel_size"])
+    elif (rows := _adaptive(h, shape[1])) and (columns := _adaptive(w, shape[2])):
+        size, stride = (rows[0], columns[0]), (rows[1], columns[1])
+    else:
+        return None
+    (own_y, own_x), pads = pair(a.get("padding", [0])), a.get("pads", (0, 0, 0, 0))
+    if pair(a.get("dilation", [1])) != (1, 1) or a.get("divisor_override") or (own_y and any(pads)):
+        return None
+    if size == (1, 1) and shape == source.shape:
+        return source
+    if not is_max and size == (h, w) and shape[1:] == (1, 1) and not own_y + own_x:
+        return Node("avgpool", [source], shape, op)
+    before = own_y + pads[2]
+    if size[0] != size[1] or before != own_x + pads[0]:
+        return None
+    # Darknet starts at -(padding // 2), and an odd padding adds a cell at the far end.
+    for padding in (2 * before, 2 * before + 1):
+        ends = [(side + padding - size[0]) // step + 1 for side, step in zip((h, w), stride, strict=True)]
+        if ends == list(shape[1:]) and padding <= 2 * (size[0] - 1):
+            options = {"size": size[0], "stride_y": stride[0], "stride_x": stride[1], "padding": padding}
+            if a.get("fill") == 0 and any(pads) and source.activation not in ("relu", "relu6"):
+                options["zeros"] = pads  # which can win, unlike darknet's padding
+            elif not is_max and before and a["count_include_pad"]:
+                if padding % 2:
+                    return None
+                options["zeros"] = (before,) * 4
+            return Node("maxpool" if is_max else "local_avgpool", [source], shape, op, options)
+    return None

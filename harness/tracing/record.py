@@ -1,0 +1,167 @@
+"""Watch a model's own forward pass through torch's dispatcher.
+
+Whatever Python it runs, the operations that depend on the image come out in order. The same
+watcher later hands over each layer's output, so the reference is the user's unedited code.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness.errors import BadInput, HarnessError
+from harness.formats.layer import Shape, dims
+from harness.tracing.model import Model
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+@dataclass(eq=False)
+class Op:
+    number: int
+    name: str  # ATen's, without the mark of an in-place form
+    args: dict[str, Any] = field(default_factory=dict)  # with Values for what the image affects
+    function: Any = None
+    module: str = ""
+    source: str = ""
+
+    @property
+    def inputs(self) -> list["Value"]:
+        items = (x for arg in self.args.values() for x in (arg if isinstance(arg, list) else [arg]))
+        return [item for item in items if isinstance(item, Value)]
+
+    def place(self) -> str:
+        return f"{self.module or 'forward'} ({self.source})" if self.source else self.module
+
+
+@dataclass(eq=False)
+class Value:
+    op: Op
+    slot: int  # which of the operation's results
+    shape: tuple[int, ...]
+
+
+@dataclass
+class Trace:
+    image: Value
+    ops: list[Op]
+    outputs: list[Value]
+    keys: dict[int, str]  # each tensor's key in the state dict, by its address
+
+
+Visitor = Callable[[Op, list[Tensor]], None]
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, visit: Visitor | None, dry: bool) -> None:
+        super().__init__()
+        self.visit, self.dry = visit, dry
+        self.ops: list[Op] = []
+        self.path = [""]
+        self.values = WeakIdKeyDictionary()  # by tensor
+        self.writes = WeakIdKeyDictionary()  # the last in-place result, by storage
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler, which takes seconds
+
+    def value(self, thing: Any) -> Any:
+        if isinstance(thing, list | tuple):
+            return [self.value(item) for item in thing]
+        if not isinstance(thing, Tensor):
+            return thing
+        known, write = self.values.get(thing), self.writes.get(thing.untyped_storage())
+        if write and (not known or known.op.number < write.op.number):
+            args, last = {"old": known, "new": write}, write.op
+            op = Op(last.number, "writing into a slice", args, None, last.module, last.source)
+            known = self.values[thing] = Value(op, 0, tuple(thing.shape))
+        return known or thing
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, func._schema
+        named = {a.name: a.default_value for a in schema.arguments}
+        named |= dict(zip(named, args, strict=False)) | kwargs
+        name = func.overloadpacket.__name__
+        op = Op(len(self.ops), name.removesuffix("_"), {k: self.value(v) for k, v in named.items()})
+        if not op.inputs:
+            return func(*args, **kwargs)
+        if self.dry and name == "convolution":  # an empty batch gives the shape for nothing
+            empty = func(args[0][:0], *args[1:])
+            result = empty.new_zeros(len(args[0]), *empty.shape[1:])
+        else:
+            result = func(*args, **kwargs)
+        op.function, op.module, op.source = func, self.path[-1], _source_line()
+        self.ops.append(op)
+        results = [r for r in (result if isinstance(result, list | tuple) else [result]) if isinstance(r, Tensor)]
+        for slot, tensor in enumerate(results):
+            self.values[tensor] = Value(op, slot, tuple(tensor.shape))
+            if name.endswith("_") and torch.Tag.inplace_view not in func.tags:
+                self.writes[tensor.untyped_storage()] = self.values[tensor]
+        if self.visit:
+            self.visit(op, results)
+        return result
+
+
+def _source_line() -> str:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        if frame.f_code is Model.__call__.__code__:
+            return ""  # the model is made of torch's own modules alone
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
+
+
+def watch(model: Model, x: Tensor, recorder: _Recorder) -> list[Tensor]:
+    recorder.values[x] = Value(Op(-1, "image"), 0, tuple(x.shape))
+    try:
+        with recorder, redirect_stdout(sys.stderr):
+            return model(x)
+    except HarnessError:
+        raise
+    except Exception as error:
+        where = f" in {recorder.path[-1]}" if recorder.path[-1] else ""
+        raise BadInput(
+            f"The model fails{where} on an input of {dims(x.shape)}: {type(error).__name__}: "
+            f"{str(error)[:300]}. Check the size and the channels that it is given."
+        ) from error
+
+
+def run(model: Model, x: Tensor, visit: Visitor, dry: bool = False) -> list[Tensor]:
+    """Call `visit` after each operation. With `dry`, convolutions give zeros."""
+    return watch(model, x, _Recorder(visit, dry))
+
+
+def trace(model: Model, shape: Shape) -> Trace:
+    recorder = _Recorder(None, dry=True)
+    x = next(model.module.parameters(), torch.zeros(0)).new_zeros(1, *shape)
+    with ExitStack() as hooks:
+        for name, part in model.module.named_modules():
+            if not isinstance(part, torch.jit.ScriptModule):
+                enter = part.register_forward_pre_hook(lambda *_, n=name: recorder.path.append(n))
+                leave = part.register_forward_hook(lambda *_: recorder.path.__delitem__(-1))
+                hooks.callback(enter.remove)
+                hooks.callback(leave.remove)
+        outputs = [recorder.value(y) for y in watch(model, x, recorder)]
+    if not recorder.ops:
+        raise BadInput("The model computes nothing from its input. Check the factory.")
+    state: Mapping[str, Tensor] = model.module.state_dict()
+    keys = {t.data_ptr(): key for key, t in reversed(list(state.items())) if isinstance(t, Tensor)}
+    values = [y for y in outputs if isinstance(y, Value)]
+    return Trace(recorder.ops[0].inputs[0], recorder.ops, values, keys)
+
+
+def ancestry(values: list[Value], read: Callable[[Op], Op] = lambda op: op) -> Iterator[Value]:
+    """These values and all that they are computed from."""
+    seen, todo = set(values), list(dict.fromkeys(values))
+    while todo:
+        yield (value := todo.pop())
+        fresh = [source for source in dict.fromkeys(read(value.op).inputs) if source not in seen]
+        seen.update(fresh)
+        todo += fresh

@@ -1,0 +1,92 @@
+"""Replace what a fork lacks or misreads with layers that compute exactly the same."""
+
+import numpy as np
+
+from harness.formats.kinds import H, P
+from harness.formats.params import Params
+from harness.tracing import graph
+from harness.tracing.graph import Node
+
+
+def rewrite(ends: list[Node], fork: str) -> list[Node]:
+    """The ends of the new graph. The old one is used up."""
+    now: dict[Node, Node] = {}
+    for old in graph.in_order(ends):
+        old.sources, tap, activator = [now[source] for source in old.sources], old.tap, old.activator
+        activation = {k: old.options.pop(k) for k in ("activation", "slope", "bounds") if k in old.options}
+        old.tap = None
+        node = _layer(old, fork)
+        node.activator = activator
+        now[old] = _activated(node, fork, **activation) if activation else node
+        now[old].tap = tap
+    return [now[end] for end in ends]
+
+
+def _layer(node: Node, fork: str) -> Node:
+    if node.kind == "image":
+        return node
+    source, options, origin = node.sources[0], node.options, node.origin
+    stride = options.get("stride_y", 1), options.get("stride_x", 1)
+    if node.kind == "batchnorm" and node.params:  # only one fork can run it alone
+        node.params.arrays["kernel"] = np.ones((node.shape[0], 1, 1, 1), np.float32)
+        node = graph.convolution(source, origin, node.params)
+        node.altered = True
+    elif node.kind == "local_avgpool" and (options.get("zeros") or not options["padding"]):
+        size, pads = options["size"], options.get("zeros", (0, 0, 0, 0))
+        kernel = np.full((node.shape[0], 1, size, size), size**-2.0, np.float32)
+        node = graph.convolution(source, origin, Params({"kernel": kernel}), stride, pads)
+    elif node.kind == "maxpool" and (pads := options.pop("zeros", None)):
+        node.sources, options["padding"] = [graph.affine(source, origin, pads=pads)], 0
+    elif fork != P:
+        return node
+    elif node.kind == "route" and options:
+        picks = np.zeros((node.shape[0], 3), int)
+        picks[:, 0] = options["group_id"] * len(picks) + np.arange(len(picks))
+        node = graph.selection(source, origin, picks)
+    elif node.kind == "convolutional" and node.params and (step := options["dilation"]) > 1:
+        kernel, size = node.params.arrays["kernel"], (options["size"] - 1) * step + 1
+        node.params.arrays["kernel"] = np.zeros((*kernel.shape[:2], size, size), np.float32)
+        node.params.arrays["kernel"][:, :, ::step, ::step] = kernel
+        options |= {"size": size, "padding": size // 2, "dilation": 1}
+        node.altered = True
+    elif node.kind == "convolutional" and options["size"] == 1 and stride != (1, 1):
+        window = {"size": 1, "padding": 0, "stride_y": stride[0], "stride_x": stride[1]}
+        node.sources = [Node("maxpool", [source], (source.shape[0], *node.shape[1:]), origin, window)]
+        options |= {"stride_y": 1, "stride_x": 1}
+    return node
+
+
+def _activated(
+    node: Node,
+    fork: str,
+    activation: str,
+    slope: float | np.ndarray | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> Node:
+    origin = node.activator or node.origin
+
+    def relu(source: Node, gain: object = 1.0, offset: float = 0.0) -> Node:
+        result = graph.affine(source, origin, gain, offset)
+        result.options["activation"] = "relu"
+        return result
+
+    def clamp(raised: Node, low: float, high: float) -> Node:
+        """From relu(x − low), by ReLUs alone, which every reader has."""
+        return graph.affine(relu(raised, -1.0, high - low), origin, -1.0, high)
+
+    if slope is not None:  # x + (1 − slope) · relu(−x)
+        negative = graph.affine(relu(node, -1.0), origin, 1 - slope)
+        return Node("shortcut", [negative, node], node.shape, origin)
+    if activation in ("hard-sigmoid", "hard-swish"):
+        gate = clamp(relu(node, 1 / 6, 0.5), 0, 1)
+        return gate if activation == "hard-sigmoid" else Node("sam", [gate, node], node.shape, origin)
+    if bounds and activation != "hardtan" and (activation, fork) != ("relu6", H):
+        if bounds[0]:
+            return clamp(relu(node, 1.0, -bounds[0]), *bounds)
+        node.options["activation"] = "relu"
+        return clamp(node, *bounds)
+    if node.kind == "connected" and activation in ("swish", "mish"):  # it would give zeros
+        node = graph.affine(node, origin)
+        node.activator = origin
+    node.options["activation"] = activation
+    return node
