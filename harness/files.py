@@ -1,16 +1,20 @@
 """Where files live, and how they are written: whole or not at all, and never over an input."""
 
+import functools
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ParamSpec, TypeVar
 
 from harness.errors import BadInput
 
 StrPath = str | os.PathLike[str]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def shipped(name: str) -> Path:
@@ -79,6 +83,34 @@ def atomic(path: StrPath) -> Iterator[BinaryIO]:
 def write_bytes(path: StrPath, data: bytes) -> None:
     with atomic(path) as file:
         file.write(data)
+
+
+def with_suffixes(stem: StrPath, *suffixes: str) -> list[Path]:
+    """`-o model` and `-o model.weights` mean the same."""
+    path = Path(stem)
+    if os.fspath(stem).endswith(os.sep) or not path.name:
+        raise BadInput(f"{stem}: expected a name for the files, found a folder. Add a name.")
+    name = path.stem if path.suffix.lower() in suffixes else path.name
+    return [path.with_name(name + suffix) for suffix in suffixes]
+
+
+def clear_errors(function: Callable[P, R]) -> Callable[P, R]:
+    """Report a full disk, an unreadable file or a lack of memory as any other bad input."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            place = error.filename or tempfile.gettempdir()
+            advice = "Check the path, its permissions and the free space there."
+            raise BadInput(f"{place}: {error.strerror or error}. {advice}") from error
+        except MemoryError as error:
+            raise BadInput(
+                "Out of memory. Use a smaller input size, or a larger machine."
+            ) from error
+
+    return wrapped
 
 
 def sha256(path: StrPath) -> str:

@@ -40,7 +40,7 @@ def audit(
     means = [p.arrays["mean"] for p in params.values() if p.normalised]
     if len(means) < 2 or not any(mean.any() for mean in means):
         return Audit("cannot-tell", "there are no trained batch-norm statistics to go by")
-    net = _smaller(net)
+    net = smaller(net)
     paths = list(dict.fromkeys([*images, *find_images([])]))[:IMAGES]
     pixels = [fit(path, net.shape, "stretch")[0] for path in paths]
     bench = Bench(net, params, np.vstack([to_input(image) for image in pixels]))
@@ -56,9 +56,11 @@ def audit(
     return _verdict(bench, params, movable)
 
 
-def _smaller(net: Network) -> Network:
+def smaller(net: Network) -> Network:
     """The same network on a small input, if it can take one."""
-    sizes = {key: min(side, SIDE) for key, side in zip(("height", "width"), net.shape[1:], strict=True)}
+    sizes = {
+        key: min(side, SIDE) for key, side in zip(("height", "width"), net.shape[1:], strict=True)
+    }
     with suppress(BadInput):
         small = parse_network(cfg.edit(net.text, [(net.section, sizes)]), net.file)
         if [layer.arrays for layer in small.layers] == [layer.arrays for layer in net.layers]:
@@ -123,7 +125,9 @@ def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int])
         )
         lines = [f"layers={spell(r['layers'][::-1])} at line {r.line('layers')}" for r in routes]
         fix = f"Pass --model, which repairs it, or write {'; '.join(lines)}."
-        return Audit("wrong", message, {}, Difference("reversed-concat", routes[0].index, message, fix))
+        return Audit(
+            "wrong", message, {}, Difference("reversed-concat", routes[0].index, message, fix)
+        )
     misfits = {i: bench.misfits[i] for i in _judged(bench) if bench.params[i].normalised}
     usual = statistics.median(misfits.values())
     bad = [i for i, misfit in misfits.items() if misfit > FITS]
@@ -138,9 +142,13 @@ def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int])
     moved = {i: p for i, p in bench.params.items() if p is not params[i]}
     moves = listed([f"layer {i} takes {p.key}" for i, p in moved.items()], 20)
     if bad or (twins := _blind_twins(bench, movable)):
-        message = f"layers {listed(twins)} have one shape and no batch norm" if not bad else (
-            f"the batch-norm statistics of layers {listed(bad)} do not fit these images. The "
-            "weights may be untrained, or trained on another kind of image (give some with --images)"
+        message = (
+            f"layers {listed(twins)} have one shape and no batch norm"
+            if not bad
+            else (
+                f"the batch-norm statistics of layers {listed(bad)} do not fit these images. The "
+                "weights may be untrained, or trained on another kind of image (give some with --images)"
+            )
         )
         return Audit("cannot-tell", message + f". Even so, {moves}" * bool(moved), moved)
     if moved:

@@ -67,7 +67,10 @@ def fold_implicit(checkpoint: Checkpoint, params: Params) -> None:
             if name == "ia":
                 a["bias"] = a["bias"] + a["kernel"].sum((2, 3)) @ values
             else:
-                a["bias"], a["kernel"] = a["bias"] * values, a["kernel"] * per_filter(values, a["kernel"])
+                a["bias"], a["kernel"] = (
+                    a["bias"] * values,
+                    a["kernel"] * per_filter(values, a["kernel"]),
+                )
 
 
 def differences(
@@ -94,7 +97,11 @@ def _anchors(checkpoint: Checkpoint, index: int, feeder: str, stride: float) -> 
     match = re.fullmatch(r"(.*\.)?m\.(\d+)\.weight", feeder)
     if match and (key := f"{match[1] or ''}anchors") in checkpoint.tensors:
         table = checkpoint.tensors[key].float().numpy()
-        return table[int(match[2])] * stride if table.ndim == 3 and int(match[2]) < len(table) else None
+        return (
+            table[int(match[2])] * stride
+            if table.ndim == 3 and int(match[2]) < len(table)
+            else None
+        )
     for key, tensor in checkpoint.tensors.items():
         if re.fullmatch(rf"module_list\.{index}\.yolo_\d+\.anchors", key) and tensor.ndim == 2:
             return tensor.float().numpy()
@@ -111,7 +118,9 @@ def _module_differences(
         if layer.kind != "convolutional" or not isinstance(stride, tuple):
             continue
         if stride != (layer["stride_y"], layer["stride_x"]):
-            message = f"{layer.place('stride')}: the cfg has stride={layer['stride']}, {path} {stride}."
+            message = (
+                f"{layer.place('stride')}: the cfg has stride={layer['stride']}, {path} {stride}."
+            )
             yield Difference("stride", layer.index, message, "Give the cfg the model's stride.")
         parent = checkpoint.modules.get(path.rpartition(".")[0])
         siblings = list(attributes(attributes(parent).get("_modules")).values())
@@ -123,4 +132,6 @@ def _module_differences(
                 f"{layer.place('activation')}: the cfg has activation={layer['activation']}, and "
                 f"the pickled model {name}."
             )
-            yield Difference("activation", layer.index, message, "Give the cfg the model's activation.")
+            yield Difference(
+                "activation", layer.index, message, "Give the cfg the model's activation."
+            )

@@ -34,12 +34,7 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        for holder in (self.modules.get(""), self.top):
-            names = attributes(holder).get("names")
-            names = list(names.values()) if isinstance(names, dict) else names
-            if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
-                return list(names)
-        return []
+        return name_list(attributes(self.modules.get("")).get("names") or self.top.get("names"))
 
     def array(self, key: str) -> np.ndarray:
         tensor = self.tensors[key]
@@ -49,6 +44,13 @@ class Checkpoint:
                 f" on {tensor.device}. Save the model before it is quantised or pruned."
             )
         return tensor.detach().float().contiguous().numpy()
+
+
+def name_list(names: object) -> list[str]:
+    """Class names, which models keep as a list or by number."""
+    names = list(names.values()) if isinstance(names, dict) else names
+    valid = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return [" ".join(name.split()) for name in names] if valid else []  # type: ignore[attr-defined]
 
 
 def is_bookkeeping(key: str) -> bool:
@@ -68,7 +70,9 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
     entries: dict[str, None] = {}
     for count, (owner, key, thing) in enumerate(_walk(root, "", None, 0)):
         if count > MAX_ITEMS or key.count(".") >= MAX_DEPTH:
-            raise BadInput(f"{file}: past the limit of {MAX_ITEMS:,} items, {MAX_DEPTH} deep. {RESAVE}")
+            raise BadInput(
+                f"{file}: past the limit of {MAX_ITEMS:,} items, {MAX_DEPTH} deep. {RESAVE}"
+            )
         if isinstance(thing, Tensor):
             tensors[key] = thing
             entries |= {owner: None} if thing.ndim > 1 else {}
@@ -83,7 +87,9 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 
     spelling = inside(tensors)
     if not spelling or "" in spelling:
-        raise BadInput(f"{file}: no model under {chosen!r}. Give --entry from {listed([*entries])}.")
+        raise BadInput(
+            f"{file}: no model under {chosen!r}. Give --entry from {listed([*entries])}."
+        )
     checkpoint = Checkpoint(
         file,
         chosen,

@@ -55,7 +55,9 @@ def _read_file(path: StrPath, net: Network) -> tuple[dict[int, list[str]], list[
         raise BadInput(f"{path}: not a mapping ({error}). {example}") from None
     ignore, indices = entries.pop("ignore", []), {str(layer.index) for layer in net.weighted}
     if unknown := [key for key, names in entries.items() if key not in indices or not names]:
-        raise BadInput(f"{path}: {unknown[0]!r} maps no layer with weights in {net.file}. {example}")
+        raise BadInput(
+            f"{path}: {unknown[0]!r} maps no layer with weights in {net.file}. {example}"
+        )
     return {int(key): names for key, names in entries.items()}, ignore
 
 
@@ -92,6 +94,9 @@ def _by_index(parts: list[Unit], net: Network) -> dict[int, Unit] | None:
     groups: dict[int, list[Unit]] = defaultdict(list)
     for part in parts:
         groups[next(iter(numbers(part.name)), -1)].append(part)
+    for layer in net.layers:
+        if "owner" in layer.options:  # a state dict repeats shared tensors
+            groups.pop(layer.index, None)
     indices = sorted(groups)
     counted = indices == list(range(len(indices)))
     if indices != [layer.index for layer in net.weighted]:
@@ -99,7 +104,9 @@ def _by_index(parts: list[Unit], net: Network) -> dict[int, Unit] | None:
     if counted and not all(part.name.startswith(("layers.", "module_list.")) for part in parts):
         return None
     paired = {index: units.pair(group) for index, group in groups.items()}
-    return {i: p[0] for i, p in paired.items()} if all(len(p) == 1 for p in paired.values()) else None
+    return (
+        {i: p[0] for i, p in paired.items()} if all(len(p) == 1 for p in paired.values()) else None
+    )
 
 
 @dataclass
@@ -139,7 +146,9 @@ class _Fitter:
                 )
             for name, key in unit.keys.items():
                 shape = tuple(self.checkpoint.tensors[key].shape)
-                if name not in ("kernel", "mix") and shape != layer.arrays.get(name, layer.shape[:1]):
+                if name not in ("kernel", "mix") and shape != layer.arrays.get(
+                    name, layer.shape[:1]
+                ):
                     raise self.mismatch(layer, Unit(key, {}, shape))
         return dict(sorted(found.items()))
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness.errors import BadInput
+from harness.formats.sniff import is_safetensors
 
 MAX_CLASSES = 300
 RESAVE = (
@@ -36,11 +37,6 @@ def attributes(thing: object) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
-def is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"
-
-
 def unpickle(path: Path) -> object:
     try:
         if is_safetensors(path):
@@ -61,7 +57,10 @@ def _restricted(path: Path) -> object:
     stand_ins: list[Any] = []
     while True:
         try:
-            with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+            with (
+                torch.serialization.safe_globals(stand_ins),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 if zipfile.is_zipfile(path):
                     return torch.load(path, "cpu", weights_only=True, mmap=True)
                 return torch.load(path, "cpu", weights_only=True)

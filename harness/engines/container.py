@@ -19,7 +19,9 @@ from harness.errors import EngineError
 LABEL = "darknet-harness"
 FAILURES = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
 # Standard input closes when the client dies, however it dies, and that ends the container.
-_GUARD = 'exec 3<&0 </dev/null; (cat <&3; kill -9 -1) >/dev/null 2>&1 & timeout -s KILL $1 sh -c "$0"'
+_GUARD = (
+    'exec 3<&0 </dev/null; (cat <&3; kill -9 -1) >/dev/null 2>&1 & timeout -s KILL $1 sh -c "$0"'
+)
 _WAIT = "until [ -e /tmp/job/ready ]; do sleep 0.02; done; cd /tmp/job; "
 
 

@@ -60,7 +60,9 @@ class External:
         steps.append(f"printf %s {shlex.quote(_MARK.decode())}")
         if self.library:
             steps.append(self._probe(job))
-        with self.host.start(f"export OMP_NUM_THREADS={threads}; {'; '.join(steps)}", job) as process:
+        with self.host.start(
+            f"export OMP_NUM_THREADS={threads}; {'; '.join(steps)}", job
+        ) as process:
             yield self._records(process, job, prints)
 
     def _command(self, job: Job) -> str:

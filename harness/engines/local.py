@@ -28,7 +28,9 @@ class Local:
     @contextmanager
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
         # Standard input closes when we die, however we die, and that ends the whole group.
-        guarded = f"exec 3<&0 </dev/null; (cat <&3; kill -9 0) >/dev/null 2>&1 & {with_status(script)}"
+        guarded = (
+            f"exec 3<&0 </dev/null; (cat <&3; kill -9 0) >/dev/null 2>&1 & {with_status(script)}"
+        )
         with (
             tempfile.TemporaryFile() as errors,
             subprocess.Popen(

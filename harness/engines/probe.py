@@ -67,7 +67,9 @@ def main(path: str, fork: str, threshold: str, classes: str, layers: str, size: 
     for name in sys.stdin.read().split():
         with open(f"{name}.floats", "rb") as file:
             pixels = file.read(4 * channels * height * width)
-        output = call("network_predict" if original else "network_predict_ptr", c.c_void_p, net, pixels)
+        output = call(
+            "network_predict" if original else "network_predict_ptr", c.c_void_p, net, pixels
+        )
         for index in indices:
             image = call(accessor, Image, whole, index)
             if image.data:

@@ -45,7 +45,10 @@ def decoding_differences(
     if wanted.anchors.shape != found.anchors.shape or not np.allclose(
         wanted.anchors, found.anchors, 1e-3
     ):
-        theirs, ours = (spell(a.astype(float).round(4).ravel().tolist()) for a in (wanted.anchors, found.anchors))
+        theirs, ours = (
+            spell(a.astype(float).round(4).ravel().tolist())
+            for a in (wanted.anchors, found.anchors)
+        )
         message = (
             f"{head.place('anchors')}: mask={spell(head['mask'])} picks the anchors {ours}, and "
             f"{whose} uses {theirs}. The weights are not at fault."

@@ -1,5 +1,7 @@
 """Whether a .weights file fits a network and, if not, why. The size is the only clue it gives."""
 
+import numpy as np
+
 from harness.console import listed
 from harness.errors import BadInput
 from harness.formats.layer import Difference
@@ -82,17 +84,29 @@ def _fitting_classes(net: Network, payload: int) -> int | None:
     return net.classes + more if not rest and net.classes + more > 0 else None
 
 
+def unusable(file: WeightsFile, net: Network | None) -> Difference | None:
+    """The first value that no network can use."""
+    fix = "Training diverged, or the file was written in another order."
+    if not net:
+        finite = np.isfinite(file.floats(file.header.size, file.size))
+        message = (
+            f"{file.path}, byte {file.header.size + 4 * int(finite.argmin()):,}: NaN or infinity."
+            if finite.size
+            else ""
+        )
+        return None if finite.all() else Difference("not-finite", None, message, fix)
+    for layer in filter(file.holds, net.weighted):
+        if problem := flaw(Params(file.arrays(layer))):
+            message = f"{file.path}, byte {file.offset(layer):,}, {layer}: {problem}."
+            return Difference("not-finite", layer.index, message, fix)
+    return None
+
+
 def read_params(file: WeightsFile, net: Network, partial: bool = False) -> dict[int, Params]:
     """Every layer's arrays, or with `partial` those of the layers before a clean cutoff."""
     problem = misfit(file, net)
-    if problem and not (partial and problem.cause == "partial-file"):
+    if not problem or (partial and problem.cause == "partial-file"):
+        problem = unusable(file, net)
+    if problem:
         raise BadInput(f"{problem.message} {problem.fix}")
-    params = {layer.index: Params(file.arrays(layer)) for layer in net.weighted if file.holds(layer)}
-    for index, found in params.items():
-        if problem_text := flaw(found):
-            layer = net.layers[index]
-            raise BadInput(
-                f"{file.path}, byte {file.offset(layer):,}, {layer}: {problem_text}. "
-                "Training diverged, or the file was written in another order."
-            )
-    return params
+    return {layer.index: Params(file.arrays(layer)) for layer in filter(file.holds, net.weighted)}

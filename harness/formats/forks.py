@@ -44,6 +44,15 @@ def runs_on(net: Network) -> list[str]:
     return [fork for fork in ALL if not misreadings(net, fork)]
 
 
+def portability(net: Network) -> list[str]:
+    """Which forks run the network, and for each of the others the first reason why not."""
+    able = [TITLES[fork] for fork in runs_on(net)]
+    lines = [f"Runs on {', '.join(able)}." if able else "No known darknet runs all of this cfg."]
+    for first, *_ in filter(None, (misreadings(net, fork) for fork in ALL)):
+        lines.append(f"Not for every fork: {first.message} {first.fix}".strip())
+    return lines
+
+
 def _pointwise(layer: Layer) -> bool:
     return layer.kind == "convolutional" and layer["size"] == 1
 
@@ -149,3 +158,15 @@ def spell(value: object) -> str:
     if isinstance(value, float):
         return np.format_float_positional(np.float32(value), trim="-")
     return str(value)
+
+
+def loader_note(channels: int) -> str:
+    """What each fork's own image loader does for a network that does not take three channels."""
+    start = f"Darknet is checked on raw {channels}-channel tensors. Its own image loaders differ: "
+    if channels == 1:
+        return start + "the original feeds the red channel, and AlexeyAB's and hank-ai's feed grey."
+    fate = "the network reads past the image" if channels > 3 else "the last is ignored"
+    return start + (
+        f"the original and hank-ai's always load three channels, so {fate}; AlexeyAB's loads "
+        "up to four. Feed the network through darknet's library instead."
+    )

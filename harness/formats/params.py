@@ -27,6 +27,12 @@ class Params:
     def normalised(self) -> bool:
         return "variance" in self.arrays
 
+    def fused(self) -> "Params":
+        """The same function with no batch norm."""
+        gain, offset = (values.astype(np.float32) for values in self.affine())
+        kernel = self.arrays["kernel"] * per_filter(gain, self.arrays["kernel"])
+        return Params({"kernel": kernel, "bias": offset}, self.eps, self.keys)
+
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         """The gain and offset that each filter applies to its kernel's output."""
         a = self.arrays

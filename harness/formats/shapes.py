@@ -172,7 +172,7 @@ def anchored(layer: Layer) -> Shape:
         f"expected {2 * num} numbers in anchors for num={num}, found {len(anchors)}.",
     )
     mask = layer.options["mask"] = layer.options.get("mask") or tuple(range(num))
-    layer.require(0 <= min(mask) and max(mask) < num, "mask", f"expected a mask below num={num}.")
+    layer.require(min(mask) >= 0 and max(mask) < num, "mask", f"expected a mask below num={num}.")
     wanted, found = len(mask) * entries(layer), layer.inputs[0][0]
     layer.require(
         wanted == found,

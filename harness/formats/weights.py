@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.files import StrPath, existing
 from harness.formats.layer import Layer
-from harness.formats.params import Arrays
+from harness.formats.params import Arrays, Params, stored
 
 HEADER = struct.pack("<iiiQ", 0, 2, 0, 0)  # every fork reads 0.2.0 alike; `seen` is 0
 
@@ -73,8 +73,11 @@ class WeightsFile:
         return arrays
 
 
-def write_weights(file: BinaryIO, layers: Iterable[Arrays]) -> None:
+def write_weights(
+    file: BinaryIO, layers: Iterable[Layer], params: Mapping[int, Params], verbatim: bool = False
+) -> None:
     file.write(HEADER)
-    for arrays in layers:
-        for array in arrays.values():
+    for layer in layers:
+        for array in stored(layer, params[layer.index], verbatim).values():
             file.write(array.data)
+    file.flush()

@@ -46,7 +46,9 @@ def find_heads(
         return Heads(table, chosen, given), f"The anchors come from the options.{assumed}"
     if decoder and decoder.heads:
         return _listed(decoder.heads), "Anchors and box decoding were measured on the model."
-    if all(len(end.shape) == 4 for end in ends) and (declared := declared_anchors(model.module, len(ends))):
+    if all(len(end.shape) == 4 for end in ends) and (
+        declared := declared_anchors(model.module, len(ends))
+    ):
         heads = _listed([Decoding(table, scale, v5) for table in declared])
         return heads, f"The anchors come from the model's `anchors` attribute.{assumed}"
     return None

@@ -11,7 +11,7 @@ from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import IMAGE, Difference, Layer
 from harness.formats.network import Network
-from harness.formats.params import Params, per_filter
+from harness.formats.params import Params
 from harness.reference.operations import OPERATIONS
 from harness.tracing import heads
 from harness.tracing.graph import Node, in_order
@@ -86,7 +86,12 @@ def _strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]
     first = next((node for node in nodes if node.sources == nodes[:1]), nodes[0])
     made_up = first.altered and first.params and not first.params.keys
     has_it = net.weighted and net.weighted[0].arrays.get("kernel", ())[1:] == (1, 1, 1)
-    if made_up and not has_it and first.options.get("groups", 1) == first.shape[0] and first not in ends:
+    if (
+        made_up
+        and not has_it
+        and first.options.get("groups", 1) == first.shape[0]
+        and first not in ends
+    ):
         if first.activation == "linear" and first.shape == nodes[0].shape:
             for node in nodes:
                 node.sources = [nodes[0] if source is first else source for source in node.sources]
@@ -94,14 +99,20 @@ def _strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]
                 f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
                 "this layer plain RGB in 0..1."
             )
-            yield Difference("normalisation", 0, message, "Use `export`, which adds a layer for it.")
+            yield Difference(
+                "normalisation", 0, message, "Use `export`, which adds a layer for it."
+            )
 
 
 def _differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterator[Difference]:
     def differ(cause: str, key: str, cfg: object, model: object) -> Difference:
-        where = (node.activator if cause == "activation" and node.activator else node.origin).place()
+        where = (
+            node.activator if cause == "activation" and node.activator else node.origin
+        ).place()
         message = f"{layer.place(key)}: the cfg has {cfg} and the model {model}, at {where}."
-        return Difference(cause, layer.index, message, "Make the cfg and the model agree, or use `export`.")
+        return Difference(
+            cause, layer.index, message, "Make the cfg and the model agree, or use `export`."
+        )
 
     if layer.kind in ("reorg", "reorg3d") and node.moved is not None:
         index = torch.arange(math.prod(layer.inputs[0])).view(1, *layer.inputs[0])
@@ -123,8 +134,12 @@ def _differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterat
         strides = all(layer[key] == node.options[key] for key in ("stride_x", "stride_y"))
         ends = strides and layer.inputs[0] == node.sources[0].shape and layer.shape != node.shape
         if len(starts) > 1 or ends:
-            yield differ("pool-padding", "padding", f"padding={layer['padding']}", node.options["padding"])
-    neutral = dict.fromkeys(("stride_x", "stride_y", "dilation", "groups", "scale", "alpha", "beta"), 1)
+            yield differ(
+                "pool-padding", "padding", f"padding={layer['padding']}", node.options["padding"]
+            )
+    neutral = dict.fromkeys(
+        ("stride_x", "stride_y", "dilation", "groups", "scale", "alpha", "beta"), 1
+    )
     neutral |= {"temperature": 1, "group_id": 0, "scale_wh": 0}
     neutral |= {"upsample": {"stride": 1}, "convolutional": {"padding": 0}}.get(layer.kind, {})
     for key, default in neutral.items():
@@ -138,15 +153,22 @@ def _differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterat
 def squashes(net: Network, layer: Layer, node: Node) -> bool:
     """Whether the cfg takes the sigmoid of a raw head, which the model leaves to its decoder."""
     new_coords = any(reader.options.get("new_coords") for reader in net.readers[layer.index])
-    return new_coords and (layer.options.get("activation"), node.activation) == ("logistic", "linear")
+    return new_coords and (layer.options.get("activation"), node.activation) == (
+        "logistic",
+        "linear",
+    )
 
 
 def _unrepairable(layer: Layer) -> Difference:
     message = f"{layer.place()}: the model joins this layer's channels in another order."
-    return Difference("reversed-concat", layer.index, message, "Reorder layers= in the route before it.")
+    return Difference(
+        "reversed-concat", layer.index, message, "Reorder layers= in the route before it."
+    )
 
 
-def _carry_order(binding: Binding, layer: Layer, node: Node, sources: list[tuple[int, int]]) -> None:
+def _carry_order(
+    binding: Binding, layer: Layer, node: Node, sources: list[tuple[int, int]]
+) -> None:
     """Follow a concatenation's other order to the kernels that read it, and permute those."""
     orders = [binding.orders[index] for index, _ in sources]
     order = binding.inputs[layer.index] = orders[0]
@@ -154,14 +176,19 @@ def _carry_order(binding: Binding, layer: Layer, node: Node, sources: list[tuple
         widths = [leaf.shape[0] for leaf in leaves(node)]
         positions = [position for _, position in sources]
         parts = zip(positions, orders, strict=True)
-        order = np.hstack([sum(widths[:p]) + (np.arange(widths[p]) if o is None else o) for p, o in parts])
+        order = np.hstack(
+            [sum(widths[:p]) + (np.arange(widths[p]) if o is None else o) for p, o in parts]
+        )
         binding.reversed += [layer.index] * (positions != sorted(positions))
         order = None if np.array_equal(order, np.arange(len(order))) else order
     elif node.params and (layer.arrays or "owner" in layer.options):
         params = _for_layer(node, layer)
         if order is not None and layer.options.get("groups", 1) == 1 and "kernel" in params.arrays:
             params, order = permute_inputs(params, order), None
-        elif order is not None and layer.options.get("groups", len(order)) == len(order) == layer.shape[0]:
+        elif (
+            order is not None
+            and layer.options.get("groups", len(order)) == len(order) == layer.shape[0]
+        ):
             params = replace(params, arrays={name: a[order] for name, a in params.arrays.items()})
             node.altered = True
         elif order is not None:
@@ -169,7 +196,9 @@ def _carry_order(binding: Binding, layer: Layer, node: Node, sources: list[tuple
             order = None
         binding.params[layer.index] = params
     elif any(o is not None for o in orders):
-        agree = all(o is not None and order is not None and np.array_equal(o, order) for o in orders)
+        agree = all(
+            o is not None and order is not None and np.array_equal(o, order) for o in orders
+        )
         if not agree or layer.kind in ("route", "reorg", "reorg3d"):
             binding.differences.append(_unrepairable(layer))
             order = None
@@ -186,10 +215,7 @@ def _for_layer(node: Node, layer: Layer) -> Params:
     assert node.params
     params = node.params
     if params.normalised and layer.kind != "batchnorm" and not layer["batch_normalize"]:
-        gain, offset = params.affine()
-        kernel = params.arrays["kernel"] * per_filter(gain, params.arrays["kernel"])
-        arrays = {"kernel": kernel.astype(np.float32), "bias": offset.astype(np.float32)}
-        params, node.altered = replace(params, arrays=arrays), True
+        params, node.altered = params.fused(), True
     if "kernel" not in layer.arrays:
         return params
     kernel = params.arrays["kernel"].reshape(layer.arrays["kernel"])
@@ -210,7 +236,12 @@ def _head_differences(
         elif declared and len(declared[position]) == len(wanted.anchors):
             # An attribute does not say its unit or its order, so accept any that fits.
             stride = net.shape[2] / head.shape[2]
-            tables = [t * unit for t in declared if t.shape == wanted.anchors.shape for unit in (1, stride)]
+            tables = [
+                t * unit
+                for t in declared
+                if t.shape == wanted.anchors.shape
+                for unit in (1, stride)
+            ]
             if not any(np.allclose(table, wanted.anchors, 1e-3) for table in tables):
                 wanted.anchors = declared[position]
         yield from decoding_differences(net, head, wanted, "the model")

@@ -27,7 +27,9 @@ class Heads:
     decodings: list[Decoding]
 
 
-def write_cfg(trace: Trace, ends: list[Value], heads: Heads | None, target: str | None, file: str) -> Network:
+def write_cfg(
+    trace: Trace, ends: list[Value], heads: Heads | None, target: str | None, file: str
+) -> Network:
     drafts = {}
     for fork in DARKNETS:
         writer = _Writer(rewrite(lower(trace, ends), fork), heads)
@@ -85,7 +87,11 @@ class _Writer:
         self.index[node] = len(self.origins)
         own = node.params.key.rpartition(".")[0] if node.params else ""
         is_module = node.origin.module and node.kind in ("maxpool", "avgpool", "upsample")
-        plain = node.origin.module if is_module else f"{node.origin.name} in {node.origin.module or 'forward'}"
+        plain = (
+            node.origin.module
+            if is_module
+            else f"{node.origin.name} in {node.origin.module or 'forward'}"
+        )
         self.add(node.kind, values, node.activator or node.origin, own or plain)
 
 

@@ -14,7 +14,7 @@ from harness.reference.boxes import Candidates, cells
 from harness.tracing.model import Model
 from harness.tracing.record import Op, Trace, Value, ancestry, run
 
-_KERNELS = ("convolution", "addmm", "mm")
+KERNELS = ("convolution", "addmm", "mm")
 _SCALINGS = ("native_batch_norm", "add", "mul")
 _SIGMOID_1 = 1 / (1 + math.exp(-1))
 
@@ -23,7 +23,7 @@ def raw_heads(trace: Trace) -> list[Value]:
     """The last convolutions, with any scaling such as an implicit layer, in the output's order."""
     ends = trace.outputs or trace.ops[-1].inputs  # its own suppression may have left no box
     values = list(ancestry(ends))
-    kernels = [value for value in values if value.op.name in _KERNELS]
+    kernels = [value for value in values if value.op.name in KERNELS]
     inner = set(ancestry([source for value in kernels for source in value.op.inputs]))
     readers = Counter(source for op in {value.op for value in values} for source in op.inputs)
     readers.update(ends)
@@ -50,7 +50,9 @@ class Decoder:
     heads: list[Decoding] | None = None  # None where no [yolo] section decodes like it
 
     def rows(self, outputs: list[Tensor]) -> np.ndarray:
-        rows = np.vstack([outputs[i].reshape(-1, self.entries).double().numpy() for i in self.positions])
+        rows = np.vstack(
+            [outputs[i].reshape(-1, self.entries).double().numpy() for i in self.positions]
+        )
         if self.corners:
             rows[:, :4] = np.hstack([(rows[:, :2] + rows[:, 2:4]) / 2, rows[:, 2:4] - rows[:, :2]])
         rows[:, :4] /= self.unit * 2
@@ -69,7 +71,9 @@ def find_decoder(model: Model, trace: Trace, heads: list[Value]) -> Decoder | No
     total = sum(math.prod(head.shape) for head in heads)
     decoded = [(i, y) for i, y in enumerate(trace.outputs) if y not in heads and y.shape]
     groups = [[item] for item in decoded]
-    groups += [[item for item in decoded if item[1].shape[-1] == y.shape[-1]] for _, y in decoded[:1]]
+    groups += [
+        [item for item in decoded if item[1].shape[-1] == y.shape[-1]] for _, y in decoded[:1]
+    ]
     for group in groups:
         entries = group[0][1].shape[-1]
         whole = sum(math.prod(y.shape) for _, y in group) == total
@@ -111,14 +115,18 @@ def _fit(decoder: Decoder, model: Model, image: Shape, heads: list[Value]) -> bo
     decoder.ignores_class = decoder.entries == 6 and abs(chance - 1) < 1e-4
     exact, found = decoder.ignores_class or abs(chance - (1 - _SIGMOID_1)) < 1e-4, []
     stops = np.cumsum(sizes)[:-1]
-    for (n, h, w), *pair in zip(grids, np.split(at_zero, stops), np.split(at_one, stops), strict=True):
+    for (n, h, w), *pair in zip(
+        grids, np.split(at_zero, stops), np.split(at_one, stops), strict=True
+    ):
         before, after = (part.reshape(n, h, w, -1) for part in pair)
         if not np.allclose(before[..., :2] * (w, h), cells(h, w) + 0.5, atol=1e-2):
             return False
         scales = (after - before)[..., :2] * (w, h) / (_SIGMOID_1 - 0.5)
         growth, scale = after[..., 2:4] / before[..., 2:4], round(float(scales.mean()), 4)
         v5 = np.allclose(growth, 4 * _SIGMOID_1**2, 1e-3)
-        exact = exact and np.allclose(scales, scale, 1e-2) and (v5 or np.allclose(growth, math.e, 1e-3))
+        exact = (
+            exact and np.allclose(scales, scale, 1e-2) and (v5 or np.allclose(growth, math.e, 1e-3))
+        )
         found.append(Decoding(before[..., 2:4].mean((1, 2)) * image[:0:-1], scale, bool(v5)))
     decoder.heads = found if exact else None
     return True

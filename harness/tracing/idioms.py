@@ -22,7 +22,11 @@ def simplified(op: Op) -> Op:
     if (key := _WINDOWED.get(op.name)) and isinstance(op.args[key], Value):
         pad = op.args[key].op
         fill = {"constant_pad_nd": pad.args.get("value"), "replication_pad2d": -math.inf}
-        pads = (*pad.args.get("pad", pad.args.get("padding", ())), 0, 0, 0, 0, 0, 0) if pad.name in fill else ()
+        pads = (
+            (*pad.args.get("pad", pad.args.get("padding", ())), 0, 0, 0, 0, 0, 0)
+            if pad.name in fill
+            else ()
+        )
         allowed = (0,) if op.name == "convolution" else (0, -math.inf)
         if pads and fill[pad.name] in allowed and not any(pads[4:]) and min(pads) >= 0:
             extra = {key: pad.args["self"], "pads": pads[:4], "fill": fill[pad.name]}

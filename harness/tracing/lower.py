@@ -75,7 +75,9 @@ class _Lowering:
     def params(self, **tensors: Any) -> Params:
         given = {name: t for name, t in tensors.items() if t is not None}
         keys = {n: self.keys[t.data_ptr()] for n, t in given.items() if t.data_ptr() in self.keys}
-        return Params({n: t.detach().float().contiguous().numpy() for n, t in given.items()}, keys=keys)
+        return Params(
+            {n: t.detach().float().contiguous().numpy() for n, t in given.items()}, keys=keys
+        )
 
 
 def _foreign(low: _Lowering, op: Op, value: Value) -> Node:
@@ -122,7 +124,10 @@ def _batch_norm(low: _Lowering, op: Op, value: Value) -> Node | None:
     if not source or len(op.inputs) > 1 or a.get("training"):
         return None
     ones = torch.ones(source.shape[0])
-    gamma, beta = (ones if a["weight"] is None else a["weight"]), (ones * 0 if a["bias"] is None else a["bias"])
+    gamma, beta = (
+        (ones if a["weight"] is None else a["weight"]),
+        (ones * 0 if a["bias"] is None else a["bias"]),
+    )
     norm = low.params(gamma=gamma, beta=beta, mean=a["running_mean"], variance=a["running_var"])
     norm.eps = a["eps"]
     node = low.open(a["input"])
@@ -151,7 +156,11 @@ def _arithmetic(low: _Lowering, op: Op, value: Value) -> Node | None:
         return _combine(low, op, value)
     x, a = op.inputs[0], op.args
     source, other = low.node(x), a.get("other", -1) if a["self"] is x else a["self"]
-    if x.shape != value.shape or a.get("rounding_mode") or (op.name == "div" and a["self"] is not x):
+    if (
+        x.shape != value.shape
+        or a.get("rounding_mode")
+        or (op.name == "div" and a["self"] is not x)
+    ):
         return None
     table = torch.as_tensor(other).detach().double().expand(x.shape).reshape(source.shape[0], -1)
     if not (table == table[:, :1]).all():

@@ -70,7 +70,9 @@ def cfg_nodes(net: Network) -> dict[int, Node]:
         node = Node(layer.kind, sources, layer.shape, Op(layer.index, layer.kind), layer.options)
         lone = _joins(node) and len(sources) == 1
         still = layer.kind == "maxpool" and layer["size"] == 1 and layer.shape == layer.inputs[0]
-        nodes[layer.index] = sources[0] if lone or still or layer.kind in ("dropout", "cost") else node
+        nodes[layer.index] = (
+            sources[0] if lone or still or layer.kind in ("dropout", "cost") else node
+        )
     return nodes
 
 
@@ -103,8 +105,12 @@ class _Matcher:
     def fail(self, theirs: Node, ours: Node, why: str = "") -> Mismatch:
         def told(node: Node, from_cfg: bool) -> str:
             shape, count = self.arrays(node, from_cfg), len(leaves(node))
-            what = node.options.get("what") or ("the image" if node.kind == "image" else f"[{node.kind}]")
-            return what + (f" of {describe(shape, False)}" if shape else f" of {count} inputs" * (count > 1))
+            what = node.options.get("what") or (
+                "the image" if node.kind == "image" else f"[{node.kind}]"
+            )
+            return what + (
+                f" of {describe(shape, False)}" if shape else f" of {count} inputs" * (count > 1)
+            )
 
         error = Mismatch(
             f"{self.layer(theirs).place()}: the cfg has {told(theirs, True)} where the model has "
@@ -131,13 +137,19 @@ class _Matcher:
                 seen.add((a, b))
                 if self.pair(a, b):
                     self.match.sources.setdefault(a.origin.number, [(0, 0)] * len(leaves(a)))
-                    tasks.append((a.origin.number, list(enumerate(leaves(a))), list(enumerate(leaves(b)))))
+                    tasks.append(
+                        (a.origin.number, list(enumerate(leaves(a))), list(enumerate(leaves(b))))
+                    )
         return self.match
 
     def likeness(self, a: Node, b: Node) -> tuple[int, ...]:
         bound = self.match.nodes.get(a.origin.number)
         taken = bound is not b and b.params is not None and b in self.match.nodes.values()
-        alike = self.colour[a] == self.colour[b], a.shape == b.shape, -abs(self.depth[a] - self.depth[b])
+        alike = (
+            self.colour[a] == self.colour[b],
+            a.shape == b.shape,
+            -abs(self.depth[a] - self.depth[b]),
+        )
         same = all(a.options.get(key) == value for key, value in b.options.items())
         return bound is b, not taken, *alike, self.readers[a] == self.readers[b], same
 
@@ -148,12 +160,16 @@ class _Matcher:
             pass  # compared by their indices later
         elif wanted or found:
             kinds = {a.kind, b.kind}
-            alike = len(kinds) == 1 or (kinds == {"connected", "convolutional"} and a.shape[1:] == (1, 1))
+            alike = len(kinds) == 1 or (
+                kinds == {"connected", "convolutional"} and a.shape[1:] == (1, 1)
+            )
             if not alike or signature(wanted, False) != signature(found, False):
                 raise self.fail(a, b)
             if self.match.nodes.get(a.origin.number, b) is not b:
                 raise self.fail(a, b, ", but another path leads from this layer to another module")
-        elif (a.kind == "image") != (b.kind == "image") or (a.kind != b.kind and len(b.sources) > 1):
+        elif (a.kind == "image") != (b.kind == "image") or (
+            a.kind != b.kind and len(b.sources) > 1
+        ):
             raise self.fail(a, b)
         if len(leaves(a)) != len(leaves(b)):
             raise self.fail(a, b)

@@ -71,7 +71,9 @@ def open_module(source: ModelSource, checkpoint: Checkpoint | None = None) -> nn
     if isinstance(source, nn.Module):
         module = unwrapped(source)
         tensors = itertools.chain(module.parameters(), module.buffers())
-        plain = all(t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors)
+        plain = all(
+            t.is_cpu and (t.dtype == torch.float32 or not t.is_floating_point()) for t in tensors
+        )
         module = module if plain and not checkpoint else copy.deepcopy(module)
     else:
         module = unwrapped(_build(source))
@@ -112,7 +114,9 @@ def stored_for(module: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The checkpoint's tensors under the module's keys. A trainer may have added a prefix."""
     own = {plain_key(key): key for key in module.state_dict()}
     heads = {"", *(key.partition(".")[0] + "." for key in checkpoint.tensors)}
-    prefix = max(sorted(heads), key=lambda head: sum(head + key in checkpoint.tensors for key in own))
+    prefix = max(
+        sorted(heads), key=lambda head: sum(head + key in checkpoint.tensors for key in own)
+    )
     keys = {key: key.removeprefix(prefix) for key in checkpoint.tensors}
     return {own.get(plain, key): checkpoint.tensors[key] for key, plain in keys.items()}
 

@@ -72,5 +72,7 @@ def _as_layer(source: Node, origin: Op, index: np.ndarray) -> Node | None:
     first = int(picks[0, 0])
     is_part = np.array_equal(picks[:, 0], first + np.arange(n)) and c % n == 0 and first % n == 0
     if is_part and (rows, columns) == (h, w):
-        return Node("route", [source], (n, h, w), origin, {"groups": c // n, "group_id": first // n})
+        return Node(
+            "route", [source], (n, h, w), origin, {"groups": c // n, "group_id": first // n}
+        )
     return selection(source, origin, picks, stride) if picks[:, 1:].max() < stride else None

@@ -41,9 +41,17 @@ def pool(source: Node, op: Op, shape: Shape) -> Node | None:
         return None
     # Darknet starts at -(padding // 2), and an odd padding adds a cell at the far end.
     for padding in (2 * before, 2 * before + 1):
-        ends = [(side + padding - size[0]) // step + 1 for side, step in zip((h, w), stride, strict=True)]
+        ends = [
+            (side + padding - size[0]) // step + 1
+            for side, step in zip((h, w), stride, strict=True)
+        ]
         if ends == list(shape[1:]) and padding <= 2 * (size[0] - 1):
-            options = {"size": size[0], "stride_y": stride[0], "stride_x": stride[1], "padding": padding}
+            options = {
+                "size": size[0],
+                "stride_y": stride[0],
+                "stride_x": stride[1],
+                "padding": padding,
+            }
             if a.get("fill") == 0 and any(pads) and source.activation not in ("relu", "relu6"):
                 options["zeros"] = pads  # which can win, unlike darknet's padding
             elif not is_max and before and a["count_include_pad"]:

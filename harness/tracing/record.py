@@ -99,7 +99,11 @@ class _Recorder(TorchDispatchMode):
             result = func(*args, **kwargs)
         op.function, op.module, op.source = func, self.path[-1], _source_line()
         self.ops.append(op)
-        results = [r for r in (result if isinstance(result, list | tuple) else [result]) if isinstance(r, Tensor)]
+        results = [
+            r
+            for r in (result if isinstance(result, list | tuple) else [result])
+            if isinstance(r, Tensor)
+        ]
         for slot, tensor in enumerate(results):
             self.values[tensor] = Value(op, slot, tuple(tensor.shape))
             if name.endswith("_") and torch.Tag.inplace_view not in func.tags:

@@ -12,8 +12,14 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
     """The ends of the new graph. The old one is used up."""
     now: dict[Node, Node] = {}
     for old in graph.in_order(ends):
-        old.sources, tap, activator = [now[source] for source in old.sources], old.tap, old.activator
-        activation = {k: old.options.pop(k) for k in ("activation", "slope", "bounds") if k in old.options}
+        old.sources, tap, activator = (
+            [now[source] for source in old.sources],
+            old.tap,
+            old.activator,
+        )
+        activation = {
+            k: old.options.pop(k) for k in ("activation", "slope", "bounds") if k in old.options
+        }
         old.tap = None
         node = _layer(old, fork)
         node.activator = activator
@@ -51,7 +57,9 @@ def _layer(node: Node, fork: str) -> Node:
         node.altered = True
     elif node.kind == "convolutional" and options["size"] == 1 and stride != (1, 1):
         window = {"size": 1, "padding": 0, "stride_y": stride[0], "stride_x": stride[1]}
-        node.sources = [Node("maxpool", [source], (source.shape[0], *node.shape[1:]), origin, window)]
+        node.sources = [
+            Node("maxpool", [source], (source.shape[0], *node.shape[1:]), origin, window)
+        ]
         options |= {"stride_y": 1, "stride_x": 1}
     return node
 
@@ -79,7 +87,9 @@ def _activated(
         return Node("shortcut", [negative, node], node.shape, origin)
     if activation in ("hard-sigmoid", "hard-swish"):
         gate = clamp(relu(node, 1 / 6, 0.5), 0, 1)
-        return gate if activation == "hard-sigmoid" else Node("sam", [gate, node], node.shape, origin)
+        return (
+            gate if activation == "hard-sigmoid" else Node("sam", [gate, node], node.shape, origin)
+        )
     if bounds and activation != "hardtan" and (activation, fork) != ("relu6", H):
         if bounds[0]:
             return clamp(relu(node, 1.0, -bounds[0]), *bounds)

@@ -1,0 +1,97 @@
+"""The way back: darknet's arrays as a checkpoint, under our key names or the user's."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.errors import BadInput
+from harness.files import StrPath, atomic
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.formats.params import DARKNET_EPS, Arrays, Params
+from harness.reference.module import Darknet
+from harness.source import Source, SourceOptions, read_source
+from harness.tracing.bind import permute_inputs
+from harness.verify.faults import wrong_filters
+
+
+def write_checkpoint(
+    net: Network,
+    params: dict[int, Params],
+    output: StrPath,
+    template: StrPath | None,
+    verbatim: bool,
+    options: SourceOptions,
+) -> list[str]:
+    """Returns notes for the user."""
+    if template or options.get("model") is not None:
+        source = read_source(template, net, options)
+        source.require_agreement()
+        state, notes = _under_their_keys(net, params, source, verbatim), source.notes
+    else:
+        source, state = Source({}), Darknet(net, params).state_dict()
+        notes = ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
+    state = {
+        key: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for key, tensor in state.items()
+    }
+    with atomic(output) as file:
+        if Path(output).suffix.lower() == ".safetensors":
+            from safetensors.torch import save
+
+            file.write(save(state))
+        else:
+            wrapped: Any = state
+            entry = source.checkpoint.entry if source.checkpoint and not source.binding else ""
+            for name in reversed(entry.split(".")) if entry else ():
+                wrapped = {name: wrapped}
+            try:
+                torch.save(wrapped, file)
+            except RuntimeError as error:  # how its zip writer reports a failed write
+                raise error.__context__ or error from None
+    return notes
+
+
+def _under_their_keys(
+    net: Network, params: dict[int, Params], source: Source, verbatim: bool
+) -> dict[str, Tensor]:
+    binding, checkpoint = source.binding, source.checkpoint
+    state = dict(
+        binding.model.module.state_dict() if binding else checkpoint.tensors if checkpoint else {}
+    )
+    for index, found in params.items():
+        layer, own = net.layers[index], source.params[index]
+        if binding and (binding.nodes[index].altered or not own.keys):
+            if own.keys or len(wrong_filters(layer, found.arrays, own)):
+                raise BadInput(
+                    f"{layer.place()}: this layer combines several of the model's operations, which "
+                    "cannot be taken apart again. Leave out --model to get our own key names."
+                )
+            continue
+        if binding and (order := binding.inputs[index]) is not None:
+            found = permute_inputs(found, np.argsort(order))
+        for name, array in _as_theirs(layer, found, own, verbatim).items():
+            state[own.keys[name]] = torch.from_numpy(array).reshape(state[own.keys[name]].shape)
+    if binding or not checkpoint:
+        return state
+    for key in state:
+        if key.endswith(".implicit"):  # already folded into the heads
+            state[key] = torch.full_like(state[key], ".im." in f".{key}")
+    return {checkpoint.spelling[key]: tensor for key, tensor in state.items()}
+
+
+def _as_theirs(layer: Layer, found: Params, own: Params, verbatim: bool) -> Arrays:
+    arrays = dict((found.fused() if found.normalised and not own.normalised else found).arrays)
+    if own.normalised:
+        arrays["bias"] = np.zeros_like(arrays["mean"])
+        if not verbatim and own.eps != DARKNET_EPS:
+            arrays["variance"] = arrays["variance"] + np.float32(DARKNET_EPS - own.eps)
+    for name, array in arrays.items():
+        lost = name not in own.keys and not np.array_equal(array, own.arrays.get(name, 0 * array))
+        layer.require(
+            not lost, "", f"the file has a {name} here, and the model has no place for it."
+        )
+    return {name: arrays[name] for name in own.keys}

@@ -1,0 +1,54 @@
+"""The batch-norm epsilon, which a state dict does not record."""
+
+from dataclasses import replace
+
+import torch
+
+from harness.checkpoint.conventions import CodeBase, pickled_eps
+from harness.checkpoint.load import Checkpoint
+from harness.formats.network import Network
+from harness.formats.params import Params
+
+_UNKNOWN = CodeBase("", 1e-5, 1e-3)
+
+
+def settle_eps(
+    checkpoint: Checkpoint, base: CodeBase | None, params: dict[int, Params], given: float | None
+) -> tuple[str, float | None]:
+    """Set each layer's epsilon. Returns why, and another value that the file could mean."""
+    known = base or _UNKNOWN
+    pickled = {i: pickled_eps(checkpoint, p.keys) for i, p in params.items() if p.normalised}
+    for index, eps in pickled.items():
+        params[index].eps = given or eps or known.eps
+    if given:
+        return "from --bn-eps", None
+    if all(pickled.values()):
+        return "from the pickled model", None
+    return f"as in {base.name}" if base else "PyTorch's default", known.other_eps
+
+
+def effect(net: Network, params: dict[int, Params], other: float) -> str:
+    """How far the other epsilon would move the outputs on a photograph."""
+    norms = [p for p in params.values() if p.normalised]
+    if all(abs(other - p.eps) < 1e-4 * p.arrays["variance"].min() for p in norms):
+        return f"{other:g} would make no difference"
+    from harness.checkpoint.audit import smaller
+    from harness.images import find_images, fit, to_input
+    from harness.reference.boxes import decode
+    from harness.reference.module import Darknet
+
+    net = smaller(net)
+    x = torch.from_numpy(to_input(fit(find_images([])[0], net.shape, "stretch")[0]))
+    sides = (
+        Darknet(net, p).outputs(x)
+        for p in (params, {i: replace(p, eps=other) for i, p in params.items()})
+    )
+    most = 0.0
+    with torch.no_grad():
+        for (layer, a), (_, b) in zip(*sides, strict=True):
+            if layer.is_head:
+                first, second = (decode(layer, y.numpy(), net.shape).scores for y in (a, b))
+                most = max(most, float(abs(first - second).max()))
+            elif layer is net.output:
+                most = float((a - b).abs().max())
+    return f"{other:g} would move the scores by up to {most:.2g}; --bn-eps sets it"

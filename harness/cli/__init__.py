@@ -1,0 +1,32 @@
+"""Arguments in, exit code out. Each command calls the function of the same name."""
+
+import gc
+import signal
+import sys
+
+import click
+
+from harness.cli.commands import cli
+from harness.console import say
+from harness.errors import HarnessError
+
+
+def main() -> None:
+    for name in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, to remove the container
+        signal.signal(name, lambda number, _: sys.exit(128 + number))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Collecting torch's objects while it is imported, and again at exit, takes a fifth of a convert.
+    gc.set_threshold(200_000)
+    try:
+        code = cli(standalone_mode=False, prog_name="darknet-harness")
+    except click.ClickException as error:
+        error.show()
+        code = 2
+    except click.Abort:
+        say("Interrupted.")
+        code = 130
+    except HarnessError as error:
+        say(f"Error: {error}")
+        code = error.exit_code
+    gc.freeze()
+    sys.exit(code)

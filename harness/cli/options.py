@@ -1,0 +1,125 @@
+"""Options that several commands share, and the types of their values."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from harness.engines.settings import ENGINES
+
+Decorator = Callable[[Any], Any]
+
+
+def group(*options: Decorator) -> Decorator:
+    def apply(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def choice(*values: str) -> click.Choice[str]:
+    return click.Choice(values, case_sensitive=False)
+
+
+def words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def numbers(text: str) -> list[float]:
+    return [float(word) for word in text.replace(",", " ").split()]
+
+
+def indices(text: str) -> list[int]:
+    found: list[int] = []
+    for word in words(text):
+        match = re.fullmatch(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?", word)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError(f"expected numbers or ranges such as 0,2,5-9, found {word!r}")
+        found += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return found
+
+
+def masks(text: str) -> list[list[int]]:
+    return [indices(part) for part in text.split("/")]
+
+
+def size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX×]\s*(\d+))?\s*", text)):
+        raise ValueError(f"expected a width and a height such as 416x320, found {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def path(*names: str, help: str, **more: Any) -> Decorator:
+    return click.option(*names, **{"metavar": "FILE"} | more, help=help)
+
+
+def flag(name: str, help: str) -> Decorator:
+    return click.option(name, is_flag=True, default=None, help=help)
+
+
+CFG = path("--cfg", required=True, help="The network's cfg.")
+STEM = path(
+    "-o", "--output", required=True, metavar="STEM", help="Writes STEM.cfg and STEM.weights."
+)
+NAMES = path(
+    "--names", help="Class names, one a line. Default: the model's, or a file beside the cfg."
+)
+VERBATIM = flag(
+    "--verbatim", "Copy the tensors untouched, whatever darknet's batch norm makes of them."
+)
+TARGET = click.option(
+    "--target", type=choice("pjreddie", "alexeyab", "hank"), help="The fork to write for."
+)
+MODEL = group(
+    click.option("--model", metavar="MODULE:FACTORY", help="Your own nn.Module."),
+    click.option(
+        "--entry", metavar="NAME", help="Which model, in a checkpoint that holds several."
+    ),
+    click.option("--bn-eps", type=float, help="The batch-norm epsilon that it was trained with."),
+    click.option(
+        "--mean", type=numbers, metavar="R,G,B", help="Subtracted from 0..1 before the model."
+    ),
+    click.option("--std", type=numbers, metavar="R,G,B", help="Divided by, after --mean."),
+    flag("--bgr", "The model takes BGR."),
+)
+SOURCE = group(
+    MODEL,
+    path("--mapping", help="JSON that places modules in layers."),
+    flag("--trust-cfg", "Believe the cfg over what the checkpoint suggests about it."),
+)
+BUILD = group(
+    click.option("--engine", type=choice(*ENGINES), help="Default: a container if one answers."),
+    click.option("--cuda/--no-cuda", default=None, help="Use darknet's CUDA build."),
+    click.option("--cuda-arch", metavar="86,90", help="Compute capabilities. Default: this GPU's."),
+    flag("--stock", "Keep darknet's own matrix product."),
+    path("--source", help="Debian's tarball of darknet, where apt cannot fetch it."),
+    click.option("--base-image", metavar="NAME", help="The image to build on."),
+)
+RUN = group(
+    path("--images", multiple=True, metavar="PATH", help="An image or a folder. May be repeated."),
+    click.option("--tolerance", type=float, help="As a share of a layer's range. Default: 3e-4."),
+    BUILD,
+    path("--darknet", metavar="PATH", help="Your own darknet executable."),
+    click.option("--image", metavar="NAME", help="Your own container image with darknet."),
+    click.option(
+        "--timeout", type=float, metavar="SECONDS", help="How long darknet may stay silent."
+    ),
+    path("--json", help="Write the result as JSON."),
+    path("--junit", help="Write it as JUnit XML."),
+    path("--html", help="Write it as a web page."),
+    path("--picture", help="Write both sides' boxes as a PNG."),
+    path("--summary", envvar="GITHUB_STEP_SUMMARY", help="Append it as Markdown."),
+)
+CHECK = group(
+    path("--weights", help="Check this file, from any converter."),
+    path("-o", "--output", help="Keep the converted file if it passes."),
+    NAMES,
+    VERBATIM,
+    SOURCE,
+    click.option("--fit", type=choice("letterbox", "stretch"), help="Default: letterbox."),
+    click.option("--threshold", type=float, help="The lowest score of a box. Default: 0.5."),
+    RUN,
+)

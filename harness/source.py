@@ -1,0 +1,184 @@
+"""PyTorch's side of a conversion: each layer's tensors, and how sure we are of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
+
+from harness.checkpoint import conventions, epsilon
+from harness.checkpoint.load import Checkpoint, load_checkpoint, name_list
+from harness.checkpoint.mapping import map_checkpoint
+from harness.console import listed
+from harness.errors import BadInput
+from harness.files import StrPath
+from harness.formats.layer import Difference
+from harness.formats.network import Network
+from harness.formats.params import Params, flaw
+from harness.tracing.model import Model, ModelSource, open_module
+
+if TYPE_CHECKING:
+    from harness.tracing.bind import Binding
+    from harness.tracing.record import Trace
+
+
+class SourceOptions(TypedDict, total=False):
+    model: ModelSource | None  # MODULE:FACTORY, a factory, or a module
+    entry: str | None  # which model of a checkpoint that holds several
+    mapping: StrPath | None
+    bn_eps: float | None
+    trust_cfg: bool  # over what the checkpoint suggests about activations and box decoding
+    mean: Sequence[float]  # what the model's training code did to an RGB image in 0..1
+    std: Sequence[float]
+    bgr: bool
+
+
+@dataclass
+class Source:
+    params: dict[int, Params]
+    checkpoint: Checkpoint | None = None
+    binding: "Binding | None" = None
+    differences: list[Difference] = field(default_factory=list)
+    audit: str = "not-needed"
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        own = getattr(self.binding.model.module, "names", None) if self.binding else None
+        return (self.checkpoint.names if self.checkpoint else []) or name_list(own)
+
+    def require_agreement(self) -> None:
+        if self.differences:
+            first, *rest = self.differences
+            fixes = dict.fromkeys(d.fix for d in self.differences if d.cause == first.cause)
+            more = f" It differs at layers {listed([d.layer for d in rest])} too." * bool(rest)
+            trust = " If the cfg is right, pass --trust-cfg." * (
+                self.binding is None and self.audit != "wrong"
+            )
+            raise BadInput(f"{first.message}{more} {' '.join(fixes)}{trust}")
+
+
+def open_model(path: StrPath | None, options: SourceOptions) -> tuple[Model, Checkpoint | None]:
+    checkpoint = load_checkpoint(path, options.get("entry")) if path else None
+    source = options.get("model")
+    assert source is not None
+    mean, std = (tuple(options.get(key) or ()) for key in ("mean", "std"))  # type: ignore[arg-type]
+    return Model(open_module(source, checkpoint), mean, std, bool(options.get("bgr"))), checkpoint
+
+
+def read_source(
+    path: StrPath | None, net: Network, options: SourceOptions, images: Sequence[Path] = ()
+) -> Source:
+    eps = options.get("bn_eps")
+    if eps is not None and not 0 < eps < 1:
+        raise BadInput(f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {eps}.")
+    if options.get("model") is not None:
+        if options.get("mapping"):
+            raise BadInput("With --model the graph decides the mapping. Leave out --mapping.")
+        return from_model(*open_model(path, options), net, eps)
+    if options.get("mean") or options.get("std") or options.get("bgr"):
+        raise BadInput("--mean, --std and --bgr describe a model's input. Pass --model too.")
+    if not path:
+        raise BadInput("Expected a checkpoint or --model, found neither.")
+    return _from_checkpoint(load_checkpoint(path, options.get("entry")), net, options, images)
+
+
+def from_model(
+    model: Model,
+    checkpoint: Checkpoint | None,
+    net: Network,
+    eps: float | None = None,
+    traced: "Trace | None" = None,
+) -> Source:
+    from harness.tracing.bind import bind
+
+    binding = bind(model, net, traced)
+    params = {layer.index: binding.params[layer.index] for layer in net.weighted}
+    params = {i: replace(p, eps=eps or p.eps) for i, p in params.items()}
+    source = Source(params, checkpoint, binding, binding.differences)
+    source.notes += checkpoint.notes if checkpoint else []
+    _require_finite(source, net)
+    _note_eps(source, "from --bn-eps" if eps else "from the model")
+    pickled = {
+        conventions.pickled_eps(checkpoint, p.keys) or p.eps for p in params.values() if checkpoint
+    }
+    if not eps and (others := pickled - {p.eps for p in params.values()}):
+        raise BadInput(
+            f"The model's batch norms lack the epsilon {min(others):g} that the checkpoint was "
+            "trained with. Set it in the model, or choose one with --bn-eps."
+        )
+    if binding.reversed:
+        source.notes.append(
+            f"The model concatenates in another order than layers {listed(binding.reversed, 20)}. "
+            "The kernels that read them are permuted to match."
+        )
+    return source
+
+
+def _from_checkpoint(
+    checkpoint: Checkpoint, net: Network, options: SourceOptions, images: Sequence[Path]
+) -> Source:
+    mapping = map_checkpoint(checkpoint, net, options.get("mapping"))
+    params = {}
+    for index, unit in mapping.units.items():
+        shapes = net.layers[index].arrays
+        arrays = {name: checkpoint.array(key) for name, key in unit.keys.items()}
+        arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
+        params[index] = Params(arrays, keys=unit.keys)
+        conventions.fold_implicit(checkpoint, params[index])
+    base = conventions.recognise(checkpoint)
+    reason, other = epsilon.settle_eps(checkpoint, base, params, options.get("bn_eps"))
+    basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
+    how = f"Mapped {len(params)} layers by {basis.get(mapping.basis, 'order and shape')}."
+    source = Source(params, checkpoint, notes=[*checkpoint.notes, how])
+    _require_finite(source, net)
+    if mapping.movable:
+        doubt = "YOLOv7 concatenates in another order" * conventions.has_implicit(checkpoint)
+        _audit(source, net, mapping.movable, mapping.doubt or doubt, images)
+    _note_eps(source, f"{reason}. {epsilon.effect(net, params, other)}" if other else reason)
+    if not options.get("trust_cfg"):
+        source.differences += conventions.differences(checkpoint, base, net, params)
+    for layer in net.layers if base and base.pads_pool_with_zeros else ():
+        if base and layer.kind == "maxpool" and (layer["size"], layer["stride"]) == (2, 1):
+            source.notes.append(
+                f"{base.name} pads {layer} with zeros and darknet does not, so boxes at the right "
+                "and bottom edges can differ a little."
+            )
+    return source
+
+
+def _audit(
+    source: Source, net: Network, movable: list[int], doubt: str, images: Sequence[Path]
+) -> None:
+    from harness.checkpoint.audit import audit
+
+    result = audit(net, source.params, movable, images)
+    source.params.update(result.params)
+    source.audit = result.state
+    if result.problem:
+        source.differences.append(result.problem)
+    elif result.state != "cannot-tell":
+        source.notes.append(f"Audit: {result.state}; {result.message}.")
+    elif doubt and source.checkpoint:
+        raise BadInput(
+            f"{source.checkpoint.path}: cannot tell which tensors belong to which layer: {doubt}, "
+            f"and {result.message}. Pass --model, or place the layers with --mapping."
+        )
+    else:
+        source.notes.append(
+            f"Audit: cannot tell whether the order is right, because {result.message}. "
+            "--model proves it."
+        )
+
+
+def _note_eps(source: Source, reason: str) -> None:
+    if values := sorted({p.eps for p in source.params.values() if p.normalised}):
+        source.notes.append(f"Batch-norm epsilon {listed([f'{v:g}' for v in values])}: {reason}.")
+
+
+def _require_finite(source: Source, net: Network) -> None:
+    for index, params in source.params.items():
+        if problem := flaw(params):
+            where = source.checkpoint.path if source.checkpoint else "The model"
+            raise BadInput(
+                f"{where}, for {net.layers[index]}: {problem}. Use an earlier checkpoint."
+            )

@@ -1,0 +1,121 @@
+"""Name the cause of a failed check. What the bytes or the graphs prove comes before any inference."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from harness.console import listed
+from harness.engines.job import Description, Job
+from harness.formats.fit import misfit
+from harness.formats.forks import TITLES, misreadings
+from harness.formats.kinds import P
+from harness.formats.layer import Difference, dims
+from harness.formats.network import Network
+from harness.formats.params import Params, as_original_cpu
+from harness.formats.weights import WeightsFile
+from harness.reference.module import Darknet
+from harness.verify.compare import BadLayer, layer_error
+from harness.verify.faults import first_fault
+
+
+def file_fault(file: WeightsFile, net: Network, params: Mapping[int, Params]) -> Difference | None:
+    size = misfit(file, net)
+    if size and size.cause in ("header", "half-precision"):
+        return size
+    fault = first_fault(file, net, params)
+    if size and fault and fault.cause in ("unknown", "wrong-filter"):
+        return Difference(size.cause, fault.layer, f"{size.message} {fault.message}", size.fix)
+    if size and size.cause == "partial-file" and not fault:
+        return Difference("short-file", size.layer, size.message, size.fix)
+    return fault or size
+
+
+def as_engine_reads(params: Mapping[int, Params], about: Description) -> dict[int, Params]:
+    original = about.fork == P and not about.cuda
+    return {i: as_original_cpu(p) if original else p for i, p in params.items()}
+
+
+@np.errstate(all="ignore")
+def explain(
+    bad: BadLayer,
+    job: Job,
+    file: WeightsFile,
+    params: Mapping[int, Params],
+    about: Description,
+    tolerance: float,
+) -> Difference:
+    """For a layer whose output differs although the bytes and the graphs agree."""
+    net, layer, title = job.net, bad.layer, TITLES[about.fork]
+    for problem in misreadings(net, about.fork):
+        if problem.layer == layer.index:
+            return problem
+    if not np.isfinite(bad.expected).all():
+        message = (
+            f"{layer.place()}: PyTorch's own output holds NaN or infinity, which proves nothing."
+        )
+        return Difference("not-finite", layer.index, message, "Check the weights and the images.")
+    read = as_engine_reads({x.index: Params(file.arrays(x)) for x in net.weighted}, about)
+    with torch.no_grad():
+        outputs = Darknet(net, read).outputs(torch.from_numpy(job.input(bad.image)))
+        simulated = next(y for x, y in outputs if x is layer)
+    evidence = _evidence(bad, tolerance)
+    off, gap = (
+        layer_error(simulated, bad.found),
+        layer_error(torch.from_numpy(bad.expected), bad.found),
+    )
+    if off < gap / 2 and (drift := _gain_drift(net, read, params, layer.index)) > tolerance / 10:
+        eps = listed(sorted({f"{p.eps:g}" for p in params.values() if p.normalised}))
+        formula = (
+            "sqrt(variance) + 1e-6"
+            if about.fork == P and not about.cuda
+            else "sqrt(variance + 1e-5)"
+        )
+        message = (
+            f"{layer.place()}: the layout is right, but {title} divides by {formula} and the model by "
+            f"sqrt(variance + {eps}). That changes a filter's gain by up to {drift:.2%}."
+        )
+        return Difference(
+            "bn-eps", layer.index, message, "Convert without --verbatim, which allows for it."
+        )
+    if off >= gap / 2 and about.name in ("opencv", "external"):
+        message = (
+            f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
+            f"the layer differently from darknet's definition. {evidence}"
+        )
+        return Difference(
+            "engine", layer.index, message, "Deploy on another engine, or avoid this layer."
+        )
+    message = f"{layer.place()}: the output differs, and no known cause fits. {evidence}"
+    return Difference(
+        "unknown", layer.index, message, "If the error is as small as rounding, raise --tolerance."
+    )
+
+
+def _gain_drift(
+    net: Network, read: Mapping[int, Params], params: Mapping[int, Params], last: int
+) -> float:
+    drift = 0.0
+    for layer in net.weighted:
+        if layer.index <= last and params[layer.index].normalised and "kernel" in layer.arrays:
+            found, wanted = (
+                np.abs(p[layer.index].fused().arrays["kernel"]).reshape(layer.shape[0], -1).max(1)
+                for p in (read, params)
+            )
+            live = wanted > 1e-4 * wanted.max()
+            drift = max(drift, float(np.abs(found[live] / wanted[live] - 1).max(initial=0)))
+    return drift
+
+
+def _evidence(bad: BadLayer, tolerance: float) -> str:
+    if bad.expected.size != bad.found.size:
+        return f"Expected {dims(bad.expected.shape[1:])} values, found {bad.found.size:,}."
+    expected = bad.expected.reshape(bad.layer.shape[0], -1)
+    found = bad.found.reshape(expected.shape)
+    gaps = np.nan_to_num(np.abs(found - expected), nan=np.inf)
+    channel, cell = np.unravel_index(gaps.argmax(), gaps.shape)
+    count = (gaps.max(1) > tolerance * np.ptp(expected)).sum()
+    return (
+        f"{count} of {len(gaps)} channels differ; the worst value, in channel {channel}, is "
+        f"{found[channel, cell]:.6g} where PyTorch has {expected[channel, cell]:.6g}."
+    )

@@ -1,0 +1,62 @@
+"""PyTorch's side of a check. It never sees the .weights file's bytes, unless there is nothing else."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from harness.formats.layer import IMAGE, Layer
+from harness.formats.network import Network
+from harness.formats.params import Params
+from harness.reference.boxes import Candidates
+from harness.reference.module import Block, Darknet
+from harness.tracing.bind import Binding, squashes
+from harness.tracing.record import Op, run
+
+Emit = Callable[[Layer, Tensor], None]
+
+
+class Side(Protocol):
+    def run(self, x: Tensor, emit: Emit) -> Candidates | None:
+        """Hand over each layer's output as it appears. Returns boxes if the model decodes its own."""
+
+
+class CfgSide:
+    def __init__(self, net: Network, params: Mapping[int, Params]) -> None:
+        self.module = Darknet(net, params)
+
+    @torch.no_grad()
+    def run(self, x: Tensor, emit: Emit) -> None:
+        for layer, y in self.module.outputs(x):
+            emit(layer, y)
+
+
+class ModelSide:
+    def __init__(self, net: Network, binding: Binding) -> None:
+        self.net, self.binding = net, binding
+        self.taps: dict[int, list[Layer]] = defaultdict(list)  # by the number of the operation
+        for index, node in binding.nodes.items():
+            if node.tap and index != IMAGE:
+                self.taps[node.tap.op.number].append(net.layers[index])
+        self.tapped = {layer.index for layers in self.taps.values() for layer in layers}
+
+    def run(self, x: Tensor, emit: Emit) -> Candidates | None:
+        def visit(op: Op, results: list[Tensor]) -> None:
+            for layer in self.taps.get(op.number, ()):
+                node, order = self.binding.nodes[layer.index], self.binding.orders[layer.index]
+                y = results[node.tap.slot if node.tap else 0].reshape(1, *node.shape)
+                y = y if order is None else y[:, order]
+                self._pass_on(layer, y.sigmoid() if squashes(self.net, layer, node) else y, emit)
+
+        outputs = run(self.binding.model, x, visit)
+        return self.binding.decoder.candidates(outputs) if self.binding.decoder else None
+
+    def _pass_on(self, layer: Layer, y: Tensor, emit: Emit) -> None:
+        """Also the layers that the model has no operation for, such as a head or a plain route."""
+        emit(layer, y)
+        for reader in self.net.readers[layer.index] if y.shape[1:] == layer.shape else ():
+            weighted = reader.arrays or "owner" in reader.options
+            if reader.index not in self.tapped and len(reader.sources) == 1 and not weighted:
+                self._pass_on(reader, Block(reader)(y), emit)
