@@ -61,7 +61,7 @@ def open_model(path: StrPath | None, options: SourceOptions) -> tuple[Model, Che
     checkpoint = load_checkpoint(path, options.get("entry")) if path else None
     source = options.get("model")
     assert source is not None
-    mean, std = (tuple(options.get(key) or ()) for key in ("mean", "std"))  # type: ignore[arg-type]
+    mean, std = tuple(options.get("mean") or ()), tuple(options.get("std") or ())
     return Model(open_module(source, checkpoint), mean, std, bool(options.get("bgr"))), checkpoint
 
 

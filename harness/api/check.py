@@ -134,6 +134,6 @@ def _from_itself(
 
 def demo(**options: Any) -> Result:
     """`check` on the built-in detector. It takes the same options."""
-    given = {name: value for name, value in options.items() if value not in (None, ())}
-    own = {"cfg": SAMPLE / "shapes.cfg", "images": shipped("images/scenes")}
-    return check(SAMPLE / "shapes.pt", **own | {"model": "harness.sample.model:ShapesYolo"} | given)
+    own: dict[str, Any] = {"cfg": SAMPLE / "shapes.cfg", "images": shipped("images/scenes")}
+    own["model"] = "harness.sample.model:ShapesYolo"
+    return check(SAMPLE / "shapes.pt", **own | options)

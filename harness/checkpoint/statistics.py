@@ -55,7 +55,7 @@ class Bench:
     def run(self, layers: list[Layer], params: Mapping[int, Params], reverse: set[int]) -> Trial:
         trial = Trial({}, {})
         for layer in layers:
-            xs = [trial.outputs.get(i, self.outputs.get(i)) for i in layer.sources]
+            xs = [(trial.outputs if i in trial.outputs else self.outputs)[i] for i in layer.sources]
             block = Block(layer, params.get(layer.options.get("owner", layer.index)))
             y = block.linear(*(xs[::-1] if layer.index in reverse else xs))
             if block.bn:

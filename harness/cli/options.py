@@ -52,8 +52,8 @@ def size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-def path(*names: str, help: str, **more: Any) -> Decorator:
-    return click.option(*names, **{"metavar": "FILE"} | more, help=help)
+def path(*names: str, help: str, metavar: str = "FILE", **more: Any) -> Decorator:
+    return click.option(*names, metavar=metavar, help=help, **more)
 
 
 def flag(name: str, help: str) -> Decorator:

@@ -48,7 +48,7 @@ class _Output(io.RawIOBase):
     def __init__(self, connection: Any) -> None:
         self.frames = frames_iter(connection, tty=False)
         self.pending, self.errors = memoryview(b""), b""
-        self.stdout = io.BufferedReader(self)
+        self.stdout: io.BufferedReader = io.BufferedReader(self)
 
     def readable(self) -> bool:
         return True
@@ -115,7 +115,7 @@ class Container:
                     container.wait(condition="removed", timeout=10)
                 self.client.api.timeout = 120
             if connection:
-                raw = getattr(connection, "_sock", connection)
+                raw: Any = getattr(connection, "_sock", connection)
                 with suppress(OSError):
                     raw.shutdown(socket.SHUT_RDWR)
                 connection.close()
@@ -124,7 +124,7 @@ class Container:
 def _copy_in(container: Any, job: Job) -> None:
     def opened(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         mode = 0o777 if entry.isdir() else 0o644
-        return entry.replace(mode=mode, uid=0, gid=0, uname="", gname="")
+        return entry.replace(mode=mode, uid=0, gid=0, uname="", gname="", deep=False)
 
     with tempfile.TemporaryFile() as archive:
         with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:

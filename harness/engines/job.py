@@ -50,7 +50,7 @@ class Job:
             name, data = f"{len(self.images)}.ppm", b"P6\n%d %d\n255\n" % (w, h) + pixels.tobytes()
         else:
             name = f"{len(self.images)}.f32"
-            data = np.int32([c, h, w]).tobytes() + to_input(pixels).tobytes()
+            data = np.array([c, h, w], np.int32).tobytes() + to_input(pixels).tobytes()
         (self.folder / name).write_bytes(data)
         self.images.append(name)
 

@@ -45,16 +45,21 @@ def _last_names(names: list[str]) -> dict[int, str]:
 
 def _records(job: Job) -> Iterator[Record]:
     try:
-        model = cv2.dnn.readNetFromDarknet(str(job.folder / CFG), str(job.folder / WEIGHTS))
-        names = _last_names(list(model.getLayerNames()))
+        # Fusing layers overwrites their outputs, so a second copy shows the inner ones.
+        files = str(job.folder / CFG), str(job.folder / WEIGHTS)
+        deployed, unfused = (cv2.dnn.readNetFromDarknet(*files) for _ in range(2))
+        unfused.enableFusion(False)
+        names = _last_names(list(unfused.getLayerNames()))
+        ends = [layer.index for layer in job.net.heads or [job.net.output]]
         for image in job.images:
-            model.setInput(job.input(image))
-            heads = []
-            for index, output in zip(names, model.forward(list(names.values())), strict=True):
-                if job.net.layers[index].is_head:  # already decoded, one box a row
-                    heads.append(np.asarray(output).reshape(-1, output.shape[-1]))
-                else:
-                    yield index, np.array(output).ravel()
+            outputs: dict[int, np.ndarray] = {}
+            for model, wanted in ((unfused, [i for i in names if i not in ends]), (deployed, ends)):
+                model.setInput(job.input(image))
+                found = model.forward([names[i] for i in wanted]) if wanted else ()
+                outputs |= {i: np.array(y) for i, y in zip(wanted, found, strict=True)}
+            # A head's output is already decoded, one box a row.
+            heads = [outputs.pop(x.index).reshape(-1, 5 + job.net.classes) for x in job.net.heads]
+            yield from ((i, outputs.pop(i).ravel()) for i in sorted(outputs))
             if heads:
                 rows = np.vstack(heads)
                 yield CANDIDATES, Candidates(rows[:, :4], rows[:, 5:]).above(job.threshold)

@@ -56,11 +56,11 @@ def find_heads(
 
 def _by_size(table: np.ndarray, ends: list[Value]) -> list[list[int]]:
     """Darknet's custom: anchors are listed from small to large, and the finest grid takes the first."""
-    if not ends or len(table) % len(ends):
+    if not ends or not table.size or len(table) % len(ends):
         return []
     finest_first = sorted(ends, key=lambda end: -end.shape[-1])
-    shares = np.argsort(table.prod(-1), kind="stable").reshape(len(ends), -1) if table.size else []
-    return [sorted(shares[finest_first.index(end)].tolist()) for end in ends] if table.size else []
+    shares = np.argsort(table.prod(-1), kind="stable").reshape(len(ends), -1)
+    return [sorted(shares[finest_first.index(end)].tolist()) for end in ends]
 
 
 def _listed(decodings: list[Decoding]) -> Heads:

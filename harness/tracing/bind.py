@@ -84,24 +84,17 @@ def _strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]
     """Take out a normalisation that the model applies to the image and the cfg lacks."""
     nodes = in_order(ends)
     first = next((node for node in nodes if node.sources == nodes[:1]), nodes[0])
-    made_up = first.altered and first.params and not first.params.keys
+    made_up = first.altered and first.params and not first.params.keys and first not in ends
+    scales = first.options.get("groups") == first.shape[0] and first.shape == nodes[0].shape
     has_it = net.weighted and net.weighted[0].arrays.get("kernel", ())[1:] == (1, 1, 1)
-    if (
-        made_up
-        and not has_it
-        and first.options.get("groups", 1) == first.shape[0]
-        and first not in ends
-    ):
-        if first.activation == "linear" and first.shape == nodes[0].shape:
-            for node in nodes:
-                node.sources = [nodes[0] if source is first else source for source in node.sources]
-            message = (
-                f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
-                "this layer plain RGB in 0..1."
-            )
-            yield Difference(
-                "normalisation", 0, message, "Use `export`, which adds a layer for it."
-            )
+    if made_up and scales and first.activation == "linear" and not has_it:
+        for node in nodes:
+            node.sources = [nodes[0] if source is first else source for source in node.sources]
+        message = (
+            f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
+            "this layer plain RGB in 0..1."
+        )
+        yield Difference("normalisation", 0, message, "Use `export`, which adds a layer for it.")
 
 
 def _differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterator[Difference]:

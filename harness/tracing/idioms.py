@@ -14,9 +14,9 @@ def simplified(op: Op) -> Op:
         for x, gate in (op.inputs, op.inputs[::-1]):
             if _applied(gate, "sigmoid") is x:
                 return replace(op, name="silu", args={"self": x})
-            if _applied(_applied(gate, "tanh"), "softplus") is x:
-                if gate.op.args["self"].op.args["beta"] == 1:
-                    return replace(op, name="mish", args={"self": x})
+            soft = _applied(gate, "tanh")
+            if _applied(soft, "softplus") is x and soft.op.args["beta"] == 1:
+                return replace(op, name="mish", args={"self": x})
         # A gate that is expanded first would broadcast just the same.
         return replace(op, args={k: _applied(v, "expand") or v for k, v in op.args.items()})
     if (key := _WINDOWED.get(op.name)) and isinstance(op.args[key], Value):
@@ -53,7 +53,7 @@ def activation(op: Op) -> dict[str, Any] | None:
     if op.name == "_prelu_kernel" and not isinstance(a["weight"], Value):
         return {"activation": "prelu", "slope": a["weight"].detach().numpy().ravel()}
     if op.name in ("hardtanh", "clamp", "clamp_min"):
-        bounds = a.get("min_val", a.get("min")), a.get("max_val", a.get("max"))
+        bounds: Any = a.get("min_val", a.get("min")), a.get("max_val", a.get("max"))
         if bounds == (0, None):
             return {"activation": "relu"}
         if all(isinstance(bound, int | float) for bound in bounds):

@@ -82,11 +82,16 @@ class _Lowering:
 
 def _foreign(low: _Lowering, op: Op, value: Value) -> Node:
     sources = [low.node(source) for source in op.inputs]
-    if len(sources) == 1 and op.inputs[0].shape == value.shape and not op.args.get("pads"):
-        if (node := low.open(op.inputs[0])) and node.params and "pool" not in op.name:
-            # In an activation's place, so that a cfg can be told at which layer it differs.
-            node.options["activation"], node.activator = f"torch's {op.name}", op
-            return node
+    elementwise = [source.shape for source in op.inputs] == [value.shape] and "pool" not in op.name
+    if (
+        elementwise
+        and op.name != "convolution"
+        and (node := low.open(op.inputs[0]))
+        and node.params
+    ):
+        # In an activation's place, so that a cfg can be told at which layer it differs.
+        node.options["activation"], node.activator = f"torch's {op.name}", op
+        return node
     return Node("foreign", sources, as_shape(value.shape), op, {"what": op.name})
 
 
@@ -141,7 +146,7 @@ def _activation(low: _Lowering, op: Op, value: Value) -> Node | None:
     options = idioms.activation(op)
     if not options or len(op.inputs) > 1:
         return None
-    if np.size(options.get("slope")) > 1 and not low.spatial(op.inputs[0]):
+    if np.size(options.get("slope", 0)) > 1 and not low.spatial(op.inputs[0]):
         return None
     node = low.open(op.inputs[0])
     if not node or not (node.params or node.kind == "shortcut"):

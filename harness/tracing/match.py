@@ -114,8 +114,8 @@ class _Matcher:
 
         error = Mismatch(
             f"{self.layer(theirs).place()}: the cfg has {told(theirs, True)} where the model has "
-            f"{told(ours, False)}, at {ours.origin.place() or 'its input'}{why}. Use this model's own "
-            "cfg, or write one with `export`."
+            f"{told(ours, False)}, at {ours.origin.place() or 'its input'}{why}. Use this "
+            "model's own cfg, or write one with `export`."
         )
         error.progress = len(self.match.nodes)
         return error

@@ -67,7 +67,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def open_module(source: ModelSource, checkpoint: Checkpoint | None = None) -> nn.Module:
-    """In float32 on the CPU, where TF32 cannot blur it. A module that is passed in is not changed."""
+    """In float32 on the CPU, where TF32 cannot blur it. A given module is not changed."""
     if isinstance(source, nn.Module):
         module = unwrapped(source)
         tensors = itertools.chain(module.parameters(), module.buffers())

@@ -52,7 +52,7 @@ def moved(source: Node, value: Value) -> Node:
     node = _as_layer(source, step.op, index)
     if node is None or node.shape != index.shape:
         what = {"what": f"this rearrangement (ending in {step.op.name})"}
-        node = Node("foreign", [source], index.shape, step.op, what)  # type: ignore[arg-type]
+        node = Node("foreign", [source], index.shape, step.op, what)
     node.tap, node.moved = value, index
     return node
 

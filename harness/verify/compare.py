@@ -136,17 +136,21 @@ class _Boxes:
     threshold: float
 
     def pairings(self, tolerance: float) -> dict[int, Pairing]:
-        slack, pairings = min(BOX_SLACK * tolerance, MOST_SLACK), {}
-        for tag, found in self.found.items():
+        slack, pixel = min(BOX_SLACK * tolerance, MOST_SLACK), 1 / max(self.net.shape[1:])
+        pairings: dict[int, Pairing] = {}
+        for tag, found in sorted(self.found.items(), reverse=True):  # the candidates first
             floor = JSON_FLOOR if tag == PRINTED and self.fork != P else 0
             threshold = max(self.threshold, floor)
-            rows = self.expected.above(threshold * (1 - slack))
+            rows, doubt = self.expected.above(threshold * (1 - slack)), slack
+            if (before := pairings.get(CANDIDATES)) and not before.unmatched:
+                # We know what darknet suppressed among, and how little it differs from these.
+                doubt = min(10 * before.worst + 1e-6, slack)
+                rows = before.expected[before.taken & (before.expected[:, 5] > floor * (1 - doubt))]
             if tag == CANDIDATES:
                 fate = np.where(rows[:, 5] > threshold * (1 + slack), nms.KEPT, nms.UNSURE)
             else:
-                fate = nms.suppress(rows, threshold, slack, nms.distance_power(self.net, self.fork))
-            found = found[found[:, 5] > threshold * (1 - slack / 2)]
-            pairings[tag] = pair(rows, fate, found, slack, 1 / max(self.net.shape[1:]))
+                fate = nms.suppress(rows, threshold, doubt, nms.distance_power(self.net, self.fork))
+            pairings[tag] = pair(rows, fate, found, slack, pixel)
         return pairings
 
 

@@ -1,4 +1,4 @@
-"""Name the cause of a failed check. What the bytes or the graphs prove comes before any inference."""
+"""Name the cause of a failed check. What the bytes or the graphs prove comes first."""
 
 from collections.abc import Mapping
 
@@ -72,8 +72,8 @@ def explain(
             else "sqrt(variance + 1e-5)"
         )
         message = (
-            f"{layer.place()}: the layout is right, but {title} divides by {formula} and the model by "
-            f"sqrt(variance + {eps}). That changes a filter's gain by up to {drift:.2%}."
+            f"{layer.place()}: the layout is right, but {title} divides by {formula} and "
+            f"the model by sqrt(variance + {eps}). That changes a filter's gain by up to {drift:.2%}."
         )
         return Difference(
             "bn-eps", layer.index, message, "Convert without --verbatim, which allows for it."

@@ -118,7 +118,10 @@ def _kernel_layout(s: _Suspect) -> Iterator[Difference]:
             )
         return
     fix = "Write it as PyTorch holds it: filters, channels, height, width (OIHW), not flipped."
-    known = {(2, 3, 1, 0): "in HWIO order", (1, 0, 2, 3): "stored with in and out swapped"}
+    known: dict[tuple[int, ...], str] = {
+        (2, 3, 1, 0): "in HWIO order",
+        (1, 0, 2, 3): "stored with in and out swapped",
+    }
     known[0, 1, 3, 2] = "transposed in height and width"
     for axes in (
         dict.fromkeys([*known, *itertools.permutations(range(4))]) if kernel.ndim == 4 else ()
@@ -176,8 +179,8 @@ def _input_channels(s: _Suspect) -> Iterator[Difference]:
             parts = np.split(b, np.cumsum(widths)[:-1], 1)
             orders = itertools.permutations(parts) if len(parts) < 6 else [parts[::-1]]
             if any(_close(a[:8], np.hstack([part[:8] for part in order])) for order in orders):
-                what = f"the kernel expects {route} (line {route.line('layers')}) to join in another order"
-                fix = "Reorder layers= in that route, or convert with --model, which permutes the kernel."
+                what = f"the kernel expects {route} (line {route.line()}) to join in another order"
+                fix = "Reorder layers= in that route, or convert with --model, which repairs it."
                 yield s.says("reversed-concat", what, fix, route.index)
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's side of a check. It never sees the .weights file's bytes, unless there is nothing else."""
+"""PyTorch's side of a check. It reads the .weights file only if there is nothing else."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ Emit = Callable[[Layer, Tensor], None]
 
 class Side(Protocol):
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
-        """Hand over each layer's output as it appears. Returns boxes if the model decodes its own."""
+        """Hand over each layer's output as it appears. Returns the model's own boxes, if any."""
 
 
 class CfgSide:
@@ -59,4 +59,4 @@ class ModelSide:
         for reader in self.net.readers[layer.index] if y.shape[1:] == layer.shape else ():
             weighted = reader.arrays or "owner" in reader.options
             if reader.index not in self.tapped and len(reader.sources) == 1 and not weighted:
-                self._pass_on(reader, Block(reader)(y), emit)
+                self._pass_on(reader, Block(reader).eval()(y), emit)
