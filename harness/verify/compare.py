@@ -121,6 +121,10 @@ def _one_image(
     outcome.needed = max(outcome.errors.values(), default=0)
     if net.heads and (own or ours):
         rows = {tag: values.reshape(-1, 6) for tag, values in frame.held.items() if END < tag < 0}
+        if net.heads[0].kind == "detection":  # its boxes come in pixels
+            rows = {
+                tag: r / (*net.shape[:0:-1], *net.shape[:0:-1], 1, 1) for tag, r in rows.items()
+            }
         if CANDIDATES not in rows and len(theirs) == len(net.heads):
             rows[CANDIDATES] = joined(theirs).above(job.threshold)
         _boxes(outcome, _Boxes(own or joined(ours), rows, net, fork, job.threshold), tolerance)
@@ -146,10 +150,10 @@ class _Boxes:
                 # We know what darknet suppressed among, and how little it differs from these.
                 doubt = min(10 * before.worst + 1e-6, slack)
                 rows = before.expected[before.taken & (before.expected[:, 5] > floor * (1 - doubt))]
-            if tag == CANDIDATES:
-                fate = np.where(rows[:, 5] > threshold * (1 + slack), nms.KEPT, nms.UNSURE)
-            else:
+            fate = np.full(len(rows), nms.KEPT)
+            if tag != CANDIDATES:
                 fate = nms.suppress(rows, threshold, doubt, nms.distance_power(self.net, self.fork))
+            fate[(fate == nms.KEPT) & (rows[:, 5] <= threshold * (1 + slack))] = nms.UNSURE
             pairings[tag] = pair(rows, fate, found, slack, pixel)
         return pairings
 

@@ -1,0 +1,159 @@
+"""What is particular to containers: isolation, clean-up, and other engines."""
+
+import os
+import shutil
+import signal
+import socket
+import socketserver
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import harness
+from harness.engines import recipe
+from harness.engines.container import LABEL, Container
+from harness.engines.settings import settle
+from tests.conftest import need
+from tests.support.common import SCENES, cli, passed
+from tests.support.every_engine import golden_passes_and_a_fault_fails
+from tests.support.processes import finished, started, until
+
+MANY = ["--images", SCENES] * 150
+pytestmark = pytest.mark.xdist_group("containers")
+
+
+@pytest.fixture
+def image(client):
+    """A build of this file's own, so that other tests' containers do not count."""
+    return recipe.build_image(settle({"stock": True}), client)
+
+
+def containers(client, image, **filters):
+    return client.api.containers(all=True, filters={"label": LABEL, "ancestor": image, **filters})
+
+
+def test_it_is_isolated(client, image):
+    script = "id -u; ls /sys/class/net; grep CapEff /proc/self/status"
+    with Container(client, image, False).start(f"{script}; sleep 60") as process:
+        lines = [process.stdout.readline().split()[-1] for _ in range(3)]
+        settings = client.api.inspect_container(containers(client, image)[0])["HostConfig"]
+    assert lines == [b"65534", b"lo", b"0" * 16]
+    assert settings["Memory"] > 0
+    assert not settings["Binds"]
+    assert containers(client, image) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_no_container(client, image, here, number):
+    with started("demo", "--engine", "docker", "--stock", *MANY) as process:
+        until(lambda: containers(client, image, status="running"))
+        process.send_signal(number)
+        assert finished(process)[0] in (128 + number, -signal.SIGKILL)
+    until(lambda: not containers(client, image), 10)
+    assert list(here.iterdir()) == []
+
+
+@pytest.mark.parametrize(("action", "message"), [("kill", "stopped"), ("pause", "no output")])
+def test_a_container_that_dies_or_hangs(client, image, here, action, message):
+    with started("demo", "--engine", "docker", "--stock", "--timeout", "3", *MANY) as process:
+        (container,) = until(lambda: containers(client, image, status="running"))
+        until(
+            lambda: (
+                "darknet detect"
+                in str([row[-1][:14] for row in client.api.top(container)["Processes"]])
+            )
+        )
+        getattr(client.api, action)(container)
+        code, errors = finished(process)
+    assert code == 3
+    assert message in errors
+    until(lambda: not containers(client, image), 10)
+
+
+@contextmanager
+def over_tcp(path):
+    """A loopback port that forwards to the engine's socket. Yields its address and connections."""
+    connections = []
+
+    def pump(source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as engine:
+                engine.connect(path)
+                connections.append(self.request)
+                threading.Thread(target=pump, args=(self.request, engine), daemon=True).start()
+                pump(engine, self.request)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forward) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"tcp://127.0.0.1:{server.server_address[1]}", connections
+        server.shutdown()
+
+
+@pytest.fixture
+def engine_socket(client):
+    host = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
+    need("container", host.startswith("unix://"), "the engine is not on a local socket")
+    return host.removeprefix("unix://")
+
+
+def test_an_engine_over_tcp(engine_socket, monkeypatch):
+    with over_tcp(engine_socket) as (address, connections):
+        monkeypatch.setenv("DOCKER_HOST", address)
+        assert passed(harness.demo(engine="docker")).engine == "docker"
+    assert connections
+
+
+def test_an_engine_that_goes_away(client, image, engine_socket, here):
+    with over_tcp(engine_socket) as (address, connections):
+        with started("demo", "--stock", *MANY, env={"DOCKER_HOST": address}) as process:
+            until(lambda: containers(client, image, status="running"))
+            for connection in connections:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+            assert finished(process)[0] == 3
+    until(lambda: not containers(client, image), 10)
+
+
+def test_a_docker_context(engine_socket, here, monkeypatch):
+    need("container", shutil.which("docker"), "the docker command is not installed")
+    monkeypatch.setenv("DOCKER_CONFIG", str(here / "config"))
+    monkeypatch.delenv("DOCKER_HOST", raising=False)
+    host = f"host=unix://{engine_socket}"
+    subprocess.run(["docker", "context", "create", "box", "--docker", host], check=True)
+    done = cli("demo", "--engine", "docker", env={"DOCKER_CONTEXT": "box"})
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_users_own_image(image):
+    result = passed(harness.demo(image=image))
+    assert (result.engine, result.fork) == ("external", "pjreddie")
+    assert any("Only classes" in note for note in result.notes)
+
+
+def test_an_interrupted_build_leaves_nothing(client, here):
+    base = os.environ.get("DARKNET_HARNESS_BASE_IMAGE", "debian:bookworm-slim")
+    fresh = client.containers.create(base, "true")
+    unique = fresh.commit().id  # so that no build step is cached
+    fresh.remove()
+    try:
+        with started("build", "--engine", "docker", "--base-image", unique) as process:
+            until(lambda: client.api.containers(filters={"ancestor": unique}))
+            process.send_signal(signal.SIGINT)
+            assert finished(process)[0] == 130
+        until(lambda: not client.api.containers(all=True, filters={"ancestor": unique}), 30)
+    finally:
+        client.images.remove(unique, force=True)
+    passed(harness.demo(engine="docker"))
+
+
+def test_the_golden_pair_and_a_fault(client, here, golden):
+    assert golden_passes_and_a_fault_fails(golden, engine="docker").engine == "docker"

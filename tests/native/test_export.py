@@ -1,0 +1,223 @@
+"""Exports that the original darknet runs."""
+
+import contextlib
+import re
+import tempfile
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import harness
+from harness import BadInput
+from harness.formats.network import read_network
+from harness.sample.model import ShapesYolo
+from tests.support import classifiers, detectors, modules
+from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, ROOT, SCENES, cli, passed, state
+from tests.support.seeded import seeded
+
+
+def exported(factory, size=(32, 24), entries=0, **options):
+    model = seeded(factory, (3, *size[::-1]), entries=entries)
+    return harness.export(model=model, size=size, output="net", images=ASTRONAUT, **options)
+
+
+@pytest.mark.parametrize("factory", modules.ORIGINAL.values(), ids=modules.ORIGINAL)
+def test_each_operation(here, factory):
+    assert passed(exported(factory)).fork == "pjreddie"
+
+
+@given(
+    st.lists(
+        st.sampled_from(sorted(modules.ORIGINAL.keys() - {"focus", "upsample"})),
+        min_size=2,
+        max_size=4,
+    ),
+    st.integers(40, 60),
+    st.integers(40, 60),
+)
+def test_random_modules(names, width, height):
+    def build():
+        end = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 6), nn.Softmax(1)]
+        return nn.Sequential(*(modules.ORIGINAL[name]() for name in names), *end[: width % 2 * 4])
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        passed(exported(build, (width, height)))
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_case_18_pool_geometry(here, padding):
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, padding)
+    result = passed(exported(lambda: nn.Sequential(*layers), (127, 127)))
+    assert all(layer.error is not None for layer in result.layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "factory", "what"),
+    [
+        ("resnet18.a1_in1k", classifiers.resnet18, "hub"),
+        ("resnet50.a1_in1k", classifiers.resnet50, "hub"),
+        ("mobilenetv2_100.ra_in1k", classifiers.MobileNetV2, "optional"),
+    ],
+)
+def test_pretrained(here, pretrained, name, factory, what):
+    file, options = pretrained(f"timm/{name}", what), {"model": factory, **classifiers.IMAGENET}
+    done = harness.export(file, size=(224, 224), output="net", **options)
+    for image in passed(done).images:
+        assert [top.label for top in image.darknet] == [top.label for top in image.torch]
+        assert [t.score for t in image.darknet] == pytest.approx(
+            [t.score for t in image.torch], abs=1e-3
+        )
+    assert done.result.layers[-1].error < 2e-5  # of a range of about 20
+    assert 281 <= done.result.images[2].darknet[0].label <= 285  # ImageNet's cats
+    passed(harness.check(file, cfg=done.cfg, weights=done.weights, images=ASTRONAUT, **options))
+
+
+@pytest.mark.parametrize("name", ["alexnet", "vgg11", "resnext50", "densenet121"])
+def test_classifiers(here, name):
+    passed(exported(getattr(classifiers, name), (224, 224)))
+
+
+def test_yolov3_comes_out_as_darknets_own_cfg(here, source):
+    done = exported(detectors.YoloV3, (160, 128), 85, anchors=detectors.ANCHORS)
+    ours, theirs = read_network(done.cfg), read_network(source / "cfg/yolov3.cfg")
+    assert passed(done).boxes_matched
+    assert [(x.kind, x.sources, x.arrays) for x in ours.layers] == [
+        (x.kind, x.sources, x.arrays) for x in theirs.layers
+    ]
+    assert [head["mask"] for head in ours.heads] == [head["mask"] for head in theirs.heads]
+    assert "# 3: backbone.layer1.residual_0.conv2\n[convolutional]" in ours.text
+
+
+def test_the_command_takes_anchors_from_the_model(here):
+    model = ["--model", "harness.sample.model:ShapesYolo", "--images", SCENES]
+    done = cli("export", CHECKPOINT, *model, "--size", "192x192", "-o", "net")
+    assert done.returncode == 0
+    assert "Runs on the original darknet, AlexeyAB's" in done.stdout
+    assert [h.options for h in read_network("net.cfg").heads] == [
+        h.options for h in read_network(CFG).heads
+    ]
+
+
+class Decoded(ShapesYolo):
+    """Returns corners in pixels, with the cells in another order than darknet's."""
+
+    def __init__(self, grow=torch.exp, classes=torch.sigmoid):
+        super().__init__()
+        self.grow, self.classes = grow, classes
+        self.load_state_dict(state())
+
+    def forward(self, x):
+        rows = []
+        for raw, anchors in zip(super().forward(x), self.anchors, strict=True):
+            y, side = raw[0].unflatten(0, (2, -1)).permute(2, 3, 0, 1), raw.shape[2]
+            cells = torch.cartesian_prod(*[torch.arange(side)] * 2).flip(1).view(side, side, 1, 2)
+            centre = (y[..., :2].sigmoid() + cells) * x.shape[2] / side
+            half = self.grow(y[..., 2:4]) * torch.tensor(anchors) / 2
+            parts = [centre - half, centre + half, y[..., 4:5].sigmoid(), self.classes(y[..., 5:])]
+            rows.append(torch.cat(parts, -1).flatten(0, 2))
+        return torch.cat(rows)
+
+
+def test_a_models_own_boxes_are_the_reference(here):
+    done = harness.export(model=Decoded(), size=(192, 192), output="net", images=SCENES)
+    assert passed(done).boxes_matched == 12
+    for grow in (lambda t: (2 * t.sigmoid()) ** 2, lambda t: (t / 2).exp()):
+        result = harness.check(model=Decoded(grow), cfg=CFG, images=SCENES)
+        assert (result.cause, result.first_bad_layer) == ("box-decoding", 14)
+    with pytest.raises(BadInput, match=r"no \[yolo\] section decodes"):
+        harness.export(model=Decoded(grow), size=(192, 192), output="net")
+
+
+def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
+    anchors = [9, 9, 24, 24, 36, 36, 52, 52, 72, 72]
+    options = {"model": Decoded(), "size": (192, 192), "anchors": anchors, "images": SCENES}
+    result = harness.export(masks=[[3, 4], [0, 1]], output="net", **options).result
+    assert (result.cause, result.first_bad_layer) == ("anchors", 21)
+    assert not list(here.iterdir())
+    passed(harness.export(masks=[[3, 4], [1, 2]], output="net", **options))
+    assert read_network("net.cfg").heads[1]["mask"] == (1, 2)
+
+
+def test_case_15_a_class_output_that_the_decoder_ignores(here):
+    model = harness.set_classes(Decoded(classes=torch.ones_like), keep=[0], anchors=2)
+    result = harness.export(model=model, size=(192, 192), output="net", images=SCENES).result
+    assert result.cause == "class-ignored"
+    for head in (model.coarse[1], model.fine[1]):  # as its advice says
+        head.weight.data[5::6], head.bias.data[5::6] = 0, 20
+    passed(harness.export(model=model, size=(192, 192), output="net", images=SCENES))
+
+
+def test_case_6_the_order_of_declaration_does_not_matter(here):
+    def body(self, x):
+        return torch.cat([self.a(self.b(x)), x], 1)
+
+    model = modules.Net(body, 8, a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1))
+    cfg = harness.export(model=model, size=(8, 8), output="net").cfg
+    cfg.write_text(cfg.read_text().replace("layers=2,0", "layers=0,2"))
+    result = passed(harness.check(model=model, cfg=cfg))
+    assert [layer.key for layer in result.layers[1:3]] == ["b.weight", "a.weight"]
+    assert "another order than layers 3" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("stride=1", "stride=2", "stride"),
+        ("pad=1", "pad=0", "padding"),
+        ("padding=2", "padding=1", "pool-padding"),
+    ],
+)
+def test_real_differences_are_reported_at_their_layer(here, old, new, cause):
+    model = nn.Sequential(nn.Conv2d(3, 2, 3, padding=1), nn.MaxPool2d(3, 2, 1))
+    cfg = harness.export(model=model, size=(16, 16), output="net").cfg
+    cfg.write_text(cfg.read_text().replace(old, new))
+    result = harness.check(model=model, cfg=cfg)
+    assert (result.cause, result.first_bad_layer) == (cause, int("pool" in cause))
+    with pytest.raises(BadInput, match="the cfg has"):
+        harness.convert(None, model=model, cfg=cfg, output="a.weights")
+
+
+def _overwrite(x):
+    x[:, :2] = 0
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), "bilinear"),
+        (lambda x: F.gelu(x), "gelu"),
+        (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), "reflection"),
+        (lambda x: x.transpose(2, 3), "rearrangement"),
+        (lambda x: x.softmax(1), "softmax"),
+        (lambda x: x * torch.arange(32), "mul"),
+        (lambda x: x if x.mean() > 0 else -x, "may depend on the image"),
+        (_overwrite, "writing into a slice"),
+    ],
+)
+def test_nothing_is_approximated(here, function, message):
+    with pytest.raises(BadInput, match=rf"^1 \(.*test_export.py, line \d+\): .*{message}"):
+        exported(lambda: nn.Sequential(nn.Identity(), modules.doing(function)()))
+    assert not list(here.iterdir())
+
+
+def test_case_12_another_target_is_named(here):
+    with pytest.raises(
+        BadInput, match=re.escape("activation=swish. Use --target alexeyab or hank")
+    ):
+        exported(modules.NEWER["swish"], target="pjreddie")
+
+
+def test_an_export_that_no_engine_here_can_run_says_so(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from tests.support.modules import *\nnet = NOT_OPENCV['gelu']"
+    )
+    arguments = ["--model", "mine:net", "--size", "16", "-o", "net", "--engine", "auto"]
+    done = cli("export", *arguments, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    assert done.returncode == 0
+    assert re.search("UNVALIDATED.*--darknet PATH.*darknet-harness check", done.stdout)
+    assert "activation=gelu" in (tmp_path / "net.cfg").read_text()

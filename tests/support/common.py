@@ -1,0 +1,70 @@
+"""The demo's files, and short ways to run things."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import harness
+from harness.api.check import SAMPLE
+from harness.files import shipped
+from harness.report.text import text
+
+ROOT = Path(__file__).parents[2]
+CHECKPOINT, CFG = SAMPLE / "shapes.pt", SAMPLE / "shapes.cfg"
+SCENES, PHOTOS = shipped("images/scenes"), shipped("images/photos")
+SCENE, ASTRONAUT = SCENES / "scene1.png", PHOTOS / "astronaut.png"
+COMMAND = [sys.executable, "-m", "harness"]
+
+
+def state():
+    return torch.load(CHECKPOINT, weights_only=True)
+
+
+def saved(thing, path="model.pth", **options):
+    torch.save(thing, path, **options)
+    return Path(path)
+
+
+def converted(source=CHECKPOINT, cfg=CFG, **options):
+    """The bytes that `convert` writes, in the working folder."""
+    return harness.convert(source, cfg=cfg, output="out.weights", **options).output.read_bytes()
+
+
+def cfg_file(body, width=16, height=16, channels=3, path="net.cfg"):
+    """`body` has spaces where a cfg has line ends."""
+    size = f"[net] batch=1 subdivisions=1 width={width} height={height} channels={channels}"
+    Path(path).write_text("\n".join(f"{size} {body}".split()) + "\n")
+    return Path(path)
+
+
+def cli(*arguments, env=None, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=600,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def passed(outcome):
+    """A result, or an export's."""
+    result = getattr(outcome, "result", outcome)
+    assert result is not None, outcome.notes
+    assert result.passed, text(result)
+    return result
+
+
+def found(result):
+    return {Path(image.path).stem: {box.name for box in image.darknet} for image in result.images}
+
+
+def finds_the_three(result):
+    names = found(result)
+    return "person" in names["astronaut"] and "cat" in names["chelsea"] and "cup" in names["coffee"]

@@ -1,0 +1,184 @@
+import re
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import harness
+from harness import BadInput
+from harness.formats.network import read_network
+from harness.formats.weights import WeightsFile
+from harness.sample.model import ShapesYolo
+from tests.support import classifiers, detectors
+from tests.support.common import CFG, CHECKPOINT, converted, saved, state
+from tests.support.seeded import photos, seeded
+
+X = photos((3, 192, 192), 2)
+
+
+def close(a, b):
+    torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-3)
+
+
+def demo():
+    model = ShapesYolo().eval()
+    model.load_state_dict(state())
+    return model
+
+
+def as_module(channels=None, order=None, **options):
+    return harness.set_input_channels(demo(), channels, order=order, **options)
+
+
+def as_files(channels=None, order=None, **options):
+    done = harness.adapt(
+        CHECKPOINT, cfg=CFG, output="a", channels=channels, channel_order=order, **options
+    )
+    return harness.load(done.cfg, done.weights)
+
+
+@pytest.mark.parametrize("adapted", [as_module, as_files])
+def test_channels(here, adapted):
+    grey, wanted = X[:, :1], demo()(X)
+    close(adapted(1)(grey), demo()(grey.repeat(1, 3, 1, 1)))  # case 19
+    close(adapted(5)(torch.cat([X, X[:, :2]], 1)), wanted)
+    close(adapted(7, fill="repeat")(X.repeat(1, 3, 1, 1)[:, :7]), wanted)
+    close(adapted(order=[2, 1, 0])(X.flip(1)), wanted)
+    kernel = next(adapted(4, fill="mean").parameters())
+    close(kernel[:, 3], kernel[:, :3].mean(1))
+    noise = next(adapted(40, fill="normal").parameters())[:, 3:]
+    assert 0.0009 < noise.std() < 0.0011
+    assert noise.equal(next(adapted(40, fill="normal").parameters())[:, 3:])
+
+
+class TwoStems(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.a, self.b = nn.Conv2d(3, 2, 1), nn.Conv2d(3, 3, 3, 2, 1), nn.Conv2d(3, 3, 1)
+
+    def forward(self, x):
+        return self.last(self.a(x) + self.b(nn.functional.avg_pool2d(x, 2)))
+
+
+def test_first_convolutions_are_found_by_data_flow():
+    model = harness.set_input_channels(TwoStems().double().requires_grad_(False).train(), 6)
+    assert [part.in_channels for part in (model.last, model.a, model.b)] == [3, 6, 6]
+    assert (model.a.weight.dtype, model.a.weight.requires_grad) == (torch.double, False)
+    assert model.training
+
+
+def test_a_change_that_cannot_work_leaves_the_model_alone():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1))
+    with pytest.raises(BadInput, match="one by one"):
+        harness.set_input_channels(model, 4)
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Unflatten(1, (2, 2)),
+        nn.Flatten(),
+    )
+    with pytest.raises(BadInput):
+        harness.set_classes(model, 5)
+    assert model[0].out_channels == len(model[0].weight) == 4
+
+
+def test_case_21_classes_in_files(here):
+    text = CFG.read_text().replace("classes=3", "classes = 3  # shapes").replace("\n", "\r\n")
+    Path("old.cfg").write_bytes(text.encode())
+    Path("old.names").write_text("circle\nsquare\ntriangle\n")
+    harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=["Triangle", 0], classes=4, output="new")
+    wanted = text.replace("classes = 3", "classes = 4").replace("filters=16", "filters=18")
+    assert Path("new.cfg").read_bytes().decode() == wanted
+    assert Path("new.names").read_text().splitlines() == [
+        "triangle",
+        "circle",
+        "class 2",
+        "class 3",
+    ]
+    for new, old in zip(harness.load("new.cfg", "new.weights")(X), demo()(X), strict=True):
+        new, old = new.unflatten(1, (2, -1)), old.unflatten(1, (2, -1))
+        close(new[:, :, :7], old[:, :, [0, 1, 2, 3, 4, 7, 5]])
+        assert new[:, :, 7:].sigmoid().max() < 1e-3
+
+
+@pytest.mark.parametrize("factory", [detectors.yolov5n, detectors.yolov7_tiny])
+def test_case_21_classes_in_a_module(factory):
+    model = seeded(factory, entries=85)
+    old = model(X)[0]
+    new = harness.set_classes(model, 3, keep=[2, 0])(X)[0]
+    close(new[..., :7], old[..., [0, 1, 2, 3, 4, 7, 5]])
+    assert new[..., 7].max() < 1e-3
+
+
+def test_a_classifier():
+    model = harness.make_pool_adaptive(classifiers.ResNet((1, 1, 1, 1), squeeze=True).eval())
+    old = model(X)
+    close(harness.set_classes(model, 3, keep=[7, 5])(X)[:, :2], old[:, [7, 5]])
+    assert harness.drop_classifier(model)(torch.ones(1, 3, 300, 260)).shape == (1, 2048)
+
+
+def test_case_22_shape_tolerant_loading(here):
+    def build(channels, outputs):
+        return nn.Sequential(
+            nn.Conv2d(channels, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, outputs)
+        )
+
+    for before, after in ((100, 150), (1, 6)):
+        old, new = build(3, before), build(3, after)
+        report = harness.load_matching(new, saved({"model": old.state_dict()}))
+        assert report.skipped == {
+            "3.weight": ((before, 4), (after, 4)),
+            "3.bias": ((before,), (after,)),
+        }
+        assert (list(report.loaded), report.adapted, report.missing) == (
+            ["0.weight", "0.bias"],
+            {},
+            {},
+        )
+        assert new[0].weight.equal(old[0].weight)
+    report = harness.load_matching(build(5, 1).append(nn.Linear(1, 1)), "model.pth")
+    assert re.search("adapted 0.weight: 4×3×3×3 to 4×5×3×3\nmissing 4.weight", str(report))
+    with pytest.raises(BadInput, match="no tensor fits"):
+        harness.load_matching(demo(), "model.pth")
+
+
+def test_case_23_seen_starts_at_zero(here):
+    Path("old.weights").write_bytes(struct.pack("<iiiQ", 0, 2, 5, 32_000_000) + converted()[20:])
+    assert harness.adapt("old.weights", cfg=CFG, output="a").weights.read_bytes() == converted()
+
+
+def test_case_24_a_full_length_file_for_hank(here):
+    part = harness.adapt(CHECKPOINT, cfg=CFG, cutoff=7, output="part").weights.read_bytes()
+    whole = harness.adapt("part.weights", cfg=CFG, output="whole").weights.read_bytes()
+    assert whole.startswith(part)
+    assert len(part) < len(whole) == len(converted())
+    assert (
+        harness.adapt(CHECKPOINT, cfg=CFG, cutoff=7, target="hank", output="h").weights.read_bytes()
+        == whole
+    )
+
+
+def test_any_layers_and_the_rest_from_a_second_file(here):
+    other = harness.adapt(CHECKPOINT, cfg=CFG, layers=[0], seed=5, output="other")
+    mixed = harness.adapt(
+        CHECKPOINT, cfg=CFG, layers=[2, 3, 10], rest=other.weights, output="mixed"
+    )
+    converted()
+    assert not mixed.initialised
+    for layer in read_network(CFG).weighted:
+        origin = WeightsFile("out.weights" if layer.index in (2, 10) else other.weights)
+        assert (
+            WeightsFile(mixed.weights).arrays(layer)["kernel"] == origin.arrays(layer)["kernel"]
+        ).all()
+
+
+def test_into_another_network(here):
+    harness.adapt(CHECKPOINT, cfg=CFG, channels=1, output="grey")
+    assert harness.adapt(
+        CHECKPOINT, cfg=CFG, into="grey.cfg", layers=range(1, 22), output="a"
+    ).initialised == [0]
+    with pytest.raises(BadInput, match=r"layer 0 .* other shapes"):
+        harness.adapt(CHECKPOINT, cfg=CFG, into="grey.cfg", output="b")
