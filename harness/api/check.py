@@ -122,6 +122,12 @@ def _from_itself(
         "runs it as the cfg says, and not that it equals any trained model.",
         f"Audit: {result.state}; {result.message}.",
     ]
+    if (drift := diagnose.gain_drift(net, source.params, params, len(net.layers))) > TOLERANCE:
+        source.notes.append(
+            "PyTorch was given this engine's batch-norm formula, under which filters are up to "
+            f"{drift:.1%} off their gain in AlexeyAB's darknet. Converting the file to .pth and "
+            "back makes it behave the same everywhere."
+        )
     if result.params:
         first = net.layers[min(result.params)]
         message = f"{first.place()}: its batch-norm statistics belong to another layer."

@@ -68,5 +68,5 @@ def _restricted(path: Path) -> object:
             refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
             if not refused or len(stand_ins) == MAX_CLASSES:
                 raise
-            name = refused[1]
+            name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
             stand_ins.append((type(name.rpartition(".")[2], (StandIn,), {}), name))

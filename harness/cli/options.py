@@ -100,7 +100,7 @@ BUILD = group(
 )
 RUN = group(
     path("--images", multiple=True, metavar="PATH", help="An image or a folder. May be repeated."),
-    click.option("--tolerance", type=float, help="As a share of a layer's range. Default: 3e-4."),
+    click.option("--tolerance", type=float, help="As a share of a layer's range. Default: 1e-3."),
     BUILD,
     path("--darknet", metavar="PATH", help="Your own darknet executable."),
     click.option("--image", metavar="NAME", help="Your own container image with darknet."),

@@ -70,7 +70,8 @@ class External:
         command = f"{_HEADLESS} {shlex.quote(self.binary)} detector test {DATA} {CFG} {WEIGHTS} "
         command += f"-thresh {np.format_float_positional(np.float32(job.threshold))} -out out.json"
         if self.about.fork != P:
-            return f"{command} -dont_show <{LIST} >&2; cat out.json"
+            # hank-ai's would take an old out.json for an image.
+            return f"rm -f out.json; {command} -dont_show <{LIST} >&2 || exit; cat out.json"
         glyph = cv2.imencode(".png", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
         (job.folder / "data/labels").mkdir(parents=True, exist_ok=True)
         for name in (f"{code}_{size}.png" for code in range(32, 127) for size in range(8)):

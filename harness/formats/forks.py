@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from harness.formats import cfg
 from harness.formats.kinds import ACTIVATIONS, ALL, CV, KINDS, A, H, P
 from harness.formats.layer import Difference, Layer
 from harness.formats.network import Network
+from harness.formats.params import DARKNET_EPS, OPENCV_EPS, Params, as_original_cpu
 
 TITLES = {
     P: "the original darknet",
@@ -22,6 +24,19 @@ _ONLY_ON = {
     **dict.fromkeys(("swish", "mish"), ("convolutional", "shortcut")),
     **{n: ("convolutional",) for n in ACTIVATIONS if n.startswith(("hard_mish", "normalize"))},
 }
+
+
+def norm_divisor(fork: str, cuda: bool) -> str:
+    if fork == P and not cuda:
+        return "sqrt(variance) + 1e-6"
+    return f"sqrt(variance + {OPENCV_EPS if fork == CV else DARKNET_EPS:g})"
+
+
+def as_read(params: Params, fork: str, cuda: bool) -> Params:
+    """What a fork's batch norm makes of a file's arrays."""
+    if fork == P and not cuda:
+        return as_original_cpu(params)
+    return replace(params, eps=OPENCV_EPS if fork == CV else DARKNET_EPS)
 
 
 def misreadings(net: Network, fork: str) -> list[Difference]:
@@ -71,9 +86,9 @@ def _problems(net: Network, layer: Layer, fork: str) -> Iterator[tuple[str, str]
         yield "activation", f"does not compute activation={activation}"
     elif fork != CV and layer.kind not in _ONLY_ON.get(activation, KINDS):
         yield "activation", f"gives zeros for activation={activation} on this kind of layer"
-    if _pointwise(layer) and fork != CV:
-        if layer["padding"] or layer["stride_x"] == 1 < layer["stride_y"]:
-            yield "", "misreads a 1×1 kernel with padding, or with only a vertical stride"
+    odd = _pointwise(layer) and (layer["padding"] or layer["stride_x"] == 1 < layer["stride_y"])
+    if odd and fork != CV:
+        yield "", "misreads a 1×1 kernel with padding, or with only a vertical stride"
     if layer.is_head and layer["classes"] != net.classes:
         yield "classes", "needs the same number of classes in every head"
     yield from {P: _original, A: _newer, H: _newer, CV: _opencv}[fork](net, layer, fork)
@@ -117,9 +132,11 @@ def _newer(net: Network, layer: Layer, fork: str) -> Iterator[tuple[str, str]]:
 
 
 def _opencv(net: Network, layer: Layer, fork: str) -> Iterator[tuple[str, str]]:
-    if layer.kind == "shortcut":
-        if len(layer.sources) > 2 or layer.inputs[1][1:] != layer.shape[1:]:
-            yield "from", "adds only two layers of one size"
+    if layer.kind == "shortcut" and (layer.sources[2:] or layer.inputs[1][1:] != layer.shape[1:]):
+        yield "from", "adds only two layers of one size"
+    flat = any(i >= 0 and net.layers[i].kind == "connected" for i in layer.sources)
+    if flat and layer.kind not in ("connected", "dropout", "softmax"):
+        yield "", "cannot treat a connected layer's output as an image"
     if layer.kind == "region" and not layer["softmax"]:
         yield "softmax", "leaves class scores raw without softmax=1"
     if layer.kind == "softmax" and layer.shape[1:] != (1, 1):

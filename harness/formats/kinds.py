@@ -173,14 +173,15 @@ KINDS: dict[str, Kind] = {
     ),
     "cost": Kind(shapes.same, DARKNETS),
     "yolo": Kind(shapes.anchored, ALL, _YOLO | {"new_coords": Key(0, NEWER)}),
+    # hank-ai's darknet runs the next two, but then reports no boxes for them.
     "Gaussian_yolo": Kind(
         shapes.anchored,
-        (A, H),
+        (A,),
         _YOLO | {"yolo_point": _choice("center", "left_top", "right_bottom", forks=NONE)},
     ),
     "region": Kind(
         shapes.anchored,
-        ALL,
+        (P, A, CV),
         {**_ANCHORED, "softmax": Key(0), "coords": Key(4, NONE), "tree": Key("", NONE, str)}
         | _unmodelled("background", "classfix"),
     ),

@@ -8,7 +8,8 @@ import numpy as np
 from harness.formats.layer import Layer
 
 Arrays = dict[str, np.ndarray]
-DARKNET_EPS = 1e-5  # every fork but the original on the CPU, which divides by sqrt(var) + 1e-6
+DARKNET_EPS = 1e-5  # every darknet but the original on the CPU, which divides by sqrt(var) + 1e-6
+OPENCV_EPS = 1e-6
 
 
 @dataclass
@@ -69,7 +70,7 @@ def stored(layer: Layer, params: Params, verbatim: bool = False) -> Arrays:
 
 
 def _portable(a: Arrays, eps: float) -> Arrays:
-    """Make the batch norm compute PyTorch's function under both of darknet's formulas.
+    """Make the batch norm compute PyTorch's function under every fork's formula.
 
     They differ only for small variances. So scale each filter by a power of two, which is exact,
     until its variance is at least 1. Gamma and beta stay as they are.
@@ -79,7 +80,7 @@ def _portable(a: Arrays, eps: float) -> Arrays:
         return {"variance": variance - DARKNET_EPS}
     scale = np.exp2(np.ceil(-np.log2(variance) / 2).clip(0)).astype(np.float32)
     kernel = a["kernel"] * per_filter(scale, a["kernel"]) if scale.max() > 1 else a["kernel"]
-    # Near 1 the two formulas add 2e-6 and 1e-5 to the variance. Take off the middle.
+    # Near 1 the formulas add from 1e-6 to 1e-5 to the variance. Take off the middle.
     return {"kernel": kernel, "mean": a["mean"] * scale, "variance": variance * scale**2 - 6e-6}
 
 

@@ -6,6 +6,7 @@ from harness.formats.kinds import A, H
 from harness.formats.network import Network
 
 OVERLAP = 0.45  # fixed in every fork's test_detector
+OPENCV_REGION_OVERLAP = 0.4  # its region layer suppresses on its own
 DROPPED, UNSURE, KEPT = 0, 1, 2
 
 
@@ -29,7 +30,11 @@ def iou(a: np.ndarray, b: np.ndarray, power: float | None = None) -> np.ndarray:
 
 
 def suppress(
-    rows: np.ndarray, threshold: float, slack: float = 0, power: float | None = None
+    rows: np.ndarray,
+    threshold: float,
+    slack: float = 0,
+    power: float | None = None,
+    limit: float = OVERLAP,
 ) -> np.ndarray:
     """Each row's fate. UNSURE where noise of relative size `slack` could change it.
 
@@ -48,7 +53,7 @@ def suppress(
             overlap = iou(boxes[i], boxes, power)
             overlap[i] = 0
             touching, tied = (
-                overlap > OVERLAP - slack,
+                overlap > limit - slack,
                 np.abs(scores - scores[i]) <= slack * scores[i],
             )
             if slack and (touching & tied & (state != DROPPED)).any():
@@ -56,6 +61,6 @@ def suppress(
             later = np.arange(len(members)) > i
             state[later & touching & (state == KEPT)] = UNSURE
             if state[i] == KEPT:
-                state[later & (overlap > OVERLAP + slack)] = DROPPED
+                state[later & (overlap > limit + slack)] = DROPPED
         fate[members] = state
     return fate

@@ -80,6 +80,7 @@ class _Matcher:
     def __init__(self, net: Network, theirs: list[Node], ours: list[Node]) -> None:
         self.net, self.match = net, Match()
         self.colour: dict[Node, int] = {}
+        self.shade: dict[Node, int] = {}  # a colour that also tells activations apart
         self.depth: dict[Node, int] = {}
         self.readers = Counter[Node]()
         for ends, from_cfg in ((theirs, True), (ours, False)):
@@ -89,6 +90,8 @@ class _Matcher:
                 shape = self.arrays(node, from_cfg)
                 own = shape or (node.kind, pool_size(node), node.options.get("group_id", 0))
                 self.colour[node] = hash((own, *sorted(self.colour[s] for s in sources)))
+                shades = sorted(self.shade[s] for s in sources)
+                self.shade[node] = hash((own, node.activation, *shades))
                 self.depth[node] = bool(shape) + max((self.depth[s] for s in sources), default=0)
 
     def layer(self, node: Node) -> Layer:
@@ -151,7 +154,14 @@ class _Matcher:
             -abs(self.depth[a] - self.depth[b]),
         )
         same = all(a.options.get(key) == value for key, value in b.options.items())
-        return bound is b, not taken, *alike, self.readers[a] == self.readers[b], same
+        return (
+            bound is b,
+            not taken,
+            self.shade[a] == self.shade[b],
+            *alike,
+            self.readers[a] == self.readers[b],
+            same,
+        )
 
     def pair(self, a: Node, b: Node) -> bool:
         """Returns whether they have sources."""

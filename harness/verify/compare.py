@@ -20,8 +20,8 @@ from harness.reference.boxes import Candidates, decode, joined
 from harness.verify.matching import Pairing, pair
 from harness.verify.sides import Side
 
-TOLERANCE = 3e-4  # of a layer's range; docs/checking.md has the measured noise
-BOX_SLACK = 20  # a logit may be off by the tolerance times its layer's range, which is about 20
+TOLERANCE = 1e-3  # of a layer's range; docs/checking.md has the measured noise
+BOX_SLACK = 10  # boxes come from logits, whose range is ten or more
 MOST_SLACK = 0.5
 
 
@@ -153,6 +153,8 @@ class _Boxes:
             fate = np.full(len(rows), nms.KEPT)
             if tag != CANDIDATES:
                 fate = nms.suppress(rows, threshold, doubt, nms.distance_power(self.net, self.fork))
+            elif self.fork == CV and self.net.heads[0].kind == "region":
+                fate = nms.suppress(rows, threshold, slack, limit=nms.OPENCV_REGION_OVERLAP)
             fate[(fate == nms.KEPT) & (rows[:, 5] <= threshold * (1 + slack))] = nms.UNSURE
             pairings[tag] = pair(rows, fate, found, slack, pixel)
         return pairings

@@ -8,11 +8,11 @@ import torch
 from harness.console import listed
 from harness.engines.job import Description, Job
 from harness.formats.fit import misfit
-from harness.formats.forks import TITLES, misreadings
-from harness.formats.kinds import P
+from harness.formats.forks import TITLES, as_read, misreadings, norm_divisor
+from harness.formats.kinds import A
 from harness.formats.layer import Difference, dims
 from harness.formats.network import Network
-from harness.formats.params import Params, as_original_cpu
+from harness.formats.params import Params
 from harness.formats.weights import WeightsFile
 from harness.reference.module import Darknet
 from harness.verify.compare import BadLayer, layer_error
@@ -32,8 +32,7 @@ def file_fault(file: WeightsFile, net: Network, params: Mapping[int, Params]) ->
 
 
 def as_engine_reads(params: Mapping[int, Params], about: Description) -> dict[int, Params]:
-    original = about.fork == P and not about.cuda
-    return {i: as_original_cpu(p) if original else p for i, p in params.items()}
+    return {i: as_read(p, about.fork, about.cuda) for i, p in params.items()}
 
 
 @np.errstate(all="ignore")
@@ -64,35 +63,32 @@ def explain(
         layer_error(simulated, bad.found),
         layer_error(torch.from_numpy(bad.expected), bad.found),
     )
-    if off < gap / 2 and (drift := _gain_drift(net, read, params, layer.index)) > tolerance / 10:
+    if off < gap / 2 and (drift := gain_drift(net, read, params, layer.index)) > tolerance / 10:
         eps = listed(sorted({f"{p.eps:g}" for p in params.values() if p.normalised}))
-        formula = (
-            "sqrt(variance) + 1e-6"
-            if about.fork == P and not about.cuda
-            else "sqrt(variance + 1e-5)"
-        )
         message = (
-            f"{layer.place()}: the layout is right, but {title} divides by {formula} and "
-            f"the model by sqrt(variance + {eps}). That changes a filter's gain by up to {drift:.2%}."
+            f"{layer.place()}: the layout is right, but {title} divides by "
+            f"{norm_divisor(about.fork, about.cuda)} and the model by sqrt(variance + {eps}). "
+            f"That changes a filter's gain by up to {drift:.2%}."
         )
         return Difference(
             "bn-eps", layer.index, message, "Convert without --verbatim, which allows for it."
         )
     if off >= gap / 2 and about.name in ("opencv", "external"):
+        fix = "Deploy on another engine, or avoid this layer."
+        if about.fork == A and layer.kind == "maxpool" and layer["stride_x"] == 1:
+            fix = "Build it with AVX=0: its AVX code gets such a pool wrong in the first 8 columns."
         message = (
             f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
             f"the layer differently from darknet's definition. {evidence}"
         )
-        return Difference(
-            "engine", layer.index, message, "Deploy on another engine, or avoid this layer."
-        )
+        return Difference("engine", layer.index, message, fix)
     message = f"{layer.place()}: the output differs, and no known cause fits. {evidence}"
     return Difference(
         "unknown", layer.index, message, "If the error is as small as rounding, raise --tolerance."
     )
 
 
-def _gain_drift(
+def gain_drift(
     net: Network, read: Mapping[int, Params], params: Mapping[int, Params], last: int
 ) -> float:
     drift = 0.0

@@ -18,7 +18,7 @@ from harness.engines.job import WEIGHTS, Engine, Job
 from harness.errors import BadInput, EngineError
 from harness.files import sha256
 from harness.formats.forks import TITLES, loader_note
-from harness.formats.kinds import A, H
+from harness.formats.kinds import CV, A, H
 from harness.formats.layer import Difference
 from harness.formats.weights import WeightsFile
 from harness.source import Source
@@ -219,4 +219,8 @@ def _engine_notes(job: Job, fork: str) -> list[str]:
         and net.heads[-1].options.get("nms_kind", "default") != "default"
     ):
         notes.append(f"Boxes were suppressed by plain IoU, since {TITLES[fork]} has no nms_kind.")
+    if fork == CV and any(head.kind == "region" for head in net.heads):
+        notes.append(
+            "OpenCV suppresses a region's boxes from an IoU of 0.4, and darknet from 0.45."
+        )
     return notes

@@ -14,8 +14,8 @@ from harness.engines import opencv, recipe
 from harness.engines.settings import settle
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENE, SCENES, cli, converted, passed
-from tests.support.processes import finished, started, until, working_in
 from tests.support.every_engine import golden_passes_and_a_fault_fails
+from tests.support.processes import finished, started, until, working_in
 
 MANY = ["--images", SCENES] * 150
 

@@ -136,7 +136,7 @@ def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
     anchors = [9, 9, 24, 24, 36, 36, 52, 52, 72, 72]
     options = {"model": Decoded(), "size": (192, 192), "anchors": anchors, "images": SCENES}
     result = harness.export(masks=[[3, 4], [0, 1]], output="net", **options).result
-    assert (result.cause, result.first_bad_layer) == ("anchors", 21)
+    assert (result.cause, result.first_bad_layer) == ("anchors", 20)
     assert not list(here.iterdir())
     passed(harness.export(masks=[[3, 4], [1, 2]], output="net", **options))
     assert read_network("net.cfg").heads[1]["mask"] == (1, 2)

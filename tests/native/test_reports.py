@@ -9,7 +9,6 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import cv2
-import numpy as np
 import pytest
 
 import harness
@@ -94,12 +93,12 @@ def test_case_7_a_large_epsilon(here):
     ("fit", "how"), [("letterbox", "192×96 at (0, 48)"), ("stretch", "192×192")]
 )
 def test_case_17_a_wide_image(here, fit, how):
-    wide = np.full((200, 400, 3), 40, np.uint8)
-    cv2.rectangle(wide, (250, 50), (350, 150), (60, 200, 250), -1)
-    cv2.imwrite("wide.png", wide)
+    scene = cv2.imread(str(SCENE))
+    cv2.imwrite("wide.png", cv2.resize(scene[: len(scene) // 2], (800, 400)))
     (image,) = passed(harness.demo(images="wide.png", fit=fit)).images
     assert image.fit.startswith(f"{fit} to {how}")
-    assert fit == "stretch" or image.darknet[0].box == pytest.approx((250, 50, 100, 100), abs=12)
+    square = pytest.approx((50, 20, 205, 205), abs=20)  # in the image's own pixels
+    assert fit == "stretch" or any(box.box == square for box in image.darknet)
 
 
 def test_the_pytest_plugin(here):

@@ -80,7 +80,7 @@ def fixed(fork):
     own = {
         "pjreddie": OLDER | ORIGINAL,
         "alexeyab": NEWER | OLDER | {"norm": START + "[batchnorm] [avgpool] [softmax]"},
-        "hank": NEWER,
+        "hank": {name: NEWER[name] for name in ("routes", "gates")},
     }
     return own[fork] | {"activations": START + _activations(fork) + "[avgpool]"}
 

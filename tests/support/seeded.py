@@ -34,7 +34,7 @@ def seeded(factory, shape=(3, 224, 224), seed=0, entries=0):
             nn.init.kaiming_normal_(part.weight)
             if entries and part.bias is not None and len(part.bias) % entries == 0:
                 quieten(part, entries)
-        elif isinstance(part, nn.BatchNorm2d | nn.BatchNorm1d):
+        elif isinstance(part, nn.BatchNorm2d) and part.affine:
             # A positive beta keeps a deep random network from amplifying rounding errors.
             part.weight.uniform_(0.4, 0.9), part.bias.normal_(0.4, 0.3)
             part.momentum = 1.0

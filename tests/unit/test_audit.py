@@ -107,6 +107,6 @@ def test_anonymous_keys_through_convert(here, golden):
 def test_a_layer_from_another_model_is_refused(here, golden):
     net = read_network(golden.cfg)
     params = read_params(WeightsFile(golden.weights), net)
-    params[62].arrays["kernel"] = params[62].arrays["kernel"][:, ::-1].copy()
+    params[62].arrays["kernel"] = params[62].arrays["kernel"][::-1].copy()
     problem = audit(net, params, list(params)).problem
     assert (problem.cause, problem.layer) == ("wiring", 62)
