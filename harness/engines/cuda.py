@@ -39,13 +39,20 @@ def architectures(given: str, detect: bool) -> str:
 
 
 def nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    if home:
+    if home := os.environ.get("CUDA_HOME"):
         return shutil.which(f"{home}/bin/nvcc")
-    return shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    places = [
+        *(f"{prefix}/bin/nvcc" for prefix in wheel_prefixes()),
+        "nvcc",
+        "/usr/local/cuda/bin/nvcc",
+    ]
+    return next(filter(None, map(shutil.which, places)), None)
 
 
 def wheel_prefixes() -> list[Path]:
-    """NVIDIA's wheels, which supply cuBLAS and cuRAND to a toolkit without them."""
-    found = [p.parent for root in sys.path for p in Path(root, "nvidia").glob("*/include")]
-    return [p for p in sorted(found) if any(p.glob("lib/libcu[br][la][an][sd].so*"))]
+    """NVIDIA's wheels, which can supply the whole toolkit or only cuBLAS and cuRAND."""
+    libraries = (f"nvidia/*/lib/lib{name}.so*" for name in ("cublas", "curand"))
+    found = (
+        file for pattern in libraries for root in sys.path for file in Path(root).glob(pattern)
+    )
+    return sorted({file.absolute().parents[1] for file in found})

@@ -21,7 +21,8 @@ from harness.tracing.record import Op, Trace, Value, ancestry
 def lower(trace: Trace, ends: list[Value]) -> list[Node]:
     """The nodes for `ends`, from which all others can be reached."""
     read = functools.cache(idioms.simplified)
-    values = sorted(ancestry(ends, read), key=lambda value: value.op.number)
+    # A write into a slice bears the number of the operation that made it, and comes after it.
+    values = sorted(ancestry(ends, read), key=lambda v: (v.op.number, v.op.function is None))
     for op in trace.ops[: values[-1].op.number]:
         if op.name in ("_local_scalar_dense", "is_nonzero", "equal"):
             raise BadInput(

@@ -23,7 +23,7 @@ from harness.tracing.model import Model
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Op:
     number: int
     name: str  # ATen's, without the mark of an in-place form

@@ -129,7 +129,8 @@ def test_a_docker_context(engine_socket, here, monkeypatch):
     monkeypatch.delenv("DOCKER_HOST", raising=False)
     host = f"host=unix://{engine_socket}"
     subprocess.run(["docker", "context", "create", "box", "--docker", host], check=True)
-    done = cli("demo", "--engine", "docker", env={"DOCKER_CONTEXT": "box"})
+    subprocess.run(["docker", "context", "use", "box"], check=True)
+    done = cli("demo", "--engine", "docker")
     assert done.returncode == 0, done.stderr
 
 

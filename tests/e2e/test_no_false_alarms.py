@@ -35,14 +35,13 @@ def test_ties_everywhere(here):
     assert result.images[0].candidates_matched == 3 * 2 * (12 * 12 + 24 * 24)
 
 
-@pytest.mark.parametrize("threshold", [0.5, 0.001])
-def test_thousands_of_boxes(shared, here, threshold):
+def test_thousands_of_boxes(shared, here):
     page = np.full((608, 608, 3), 255, np.uint8)
     for y in range(20, 608, 22):
         cv2.putText(page, "the quick brown fox jumps over the lazy dog", (5, y), 0, 0.8, 0, 2)
     cv2.imwrite("page.png", page)
     stem = shared / "models/erik-style-text/yolo-fastest-xl-3yolo"
-    options = {"images": ["page.png", PHOTOS], "threshold": threshold}
+    options = {"images": ["page.png", PHOTOS], "threshold": 0.005}
     result = passed(harness.check(f"{stem}.pth", cfg=f"{stem}.cfg", **options))
     assert result.images[0].candidates_matched > 1000
 

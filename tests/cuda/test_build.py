@@ -1,0 +1,68 @@
+"""The CUDA build compiles and links with no GPU and no driver."""
+
+import io
+import os
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.engines import cuda, recipe
+from harness.engines.container import Container
+from harness.engines.settings import settle
+from tests.conftest import need
+from tests.support.common import cli
+
+
+@pytest.fixture(scope="module")
+def toolkit():
+    need("cuda", cuda.nvcc(), "there is no nvcc")
+    return Path(cuda.nvcc()).resolve().parents[1]
+
+
+def test_case_25_it_builds_without_a_driver(toolkit):
+    binary = recipe.build_native(settle({"cuda": True, "cuda_arch": "8.6"}))
+    libraries = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
+    assert "libcublas" in libraries
+    assert "libcuda.so" not in libraries
+    assert "not found" not in libraries
+
+
+def test_case_25_an_architecture_that_the_toolkit_lacks(toolkit):
+    with pytest.raises(harness.EngineError, match=r"cannot build for 30\. Choose .* 86"):
+        harness.build(engine="native", cuda=True, cuda_arch="30")
+
+
+@pytest.mark.parametrize("engine", ["auto", "native", "opencv"])
+def test_no_gpu_is_never_a_cpu_run(here, engine):
+    done = cli("demo", "--cuda", "--engine", engine, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "--cuda" in done.stderr
+
+
+def stand_in(client, toolkit):
+    """Debian with NVIDIA's own packages where NVIDIA's image has them."""
+    base = os.environ.get("DARKNET_HARNESS_BASE_IMAGE", "debian:bookworm-slim")
+    lines = f"FROM {base}\nCOPY cuda /usr/local/cuda\nENV PATH=/usr/local/cuda/bin:$PATH\n".encode()
+    with tempfile.TemporaryFile() as context:
+        with tarfile.open(fileobj=context, mode="w") as tar:
+            entry = tarfile.TarInfo("Dockerfile")
+            entry.size = len(lines)
+            tar.addfile(entry, io.BytesIO(lines))
+            tar.add(toolkit, "cuda", filter=lambda e: None if e.name.endswith("_static.a") else e)
+        context.seek(0)
+        tag = "darknet-harness-cuda-stand-in"
+        client.images.build(fileobj=context, custom_context=True, tag=tag, rm=True)
+    return tag
+
+
+def test_the_dockerfile_builds(client, toolkit):
+    options = {"cuda": True, "cuda_arch": "86", "base_image": stand_in(client, toolkit)}
+    image = recipe.build_image(settle(options), client)
+    with Container(client, image, cuda=False).start("ldd /usr/local/bin/darknet") as process:
+        libraries = process.stdout.read().decode()
+    assert "libcublas" in libraries
+    assert "not found" not in libraries
