@@ -16,7 +16,7 @@ WRAPPED = network_predict do_nms_sort draw_detections load_image_color load_alph
 
 ifneq ($(STOCK),1)
 OBJECTS += fast.o
-WRAPPED += gemm im2col_cpu rand_normal
+WRAPPED += gemm im2col_cpu rand_normal activate_array load_network
 endif
 
 ifdef ARCH
@@ -42,6 +42,9 @@ darknet: $(OBJECTS)
 
 # The examples hold no layer code, and optimising them would double the build time.
 source/examples/%.o: CFLAGS += -O0
+
+# Lets the compiler turn an activation's branch into vector code.
+fast.o: CFLAGS += -fsingle-precision-constant
 
 %.o: %.c
 	@echo $<

@@ -1,9 +1,11 @@
-/* Linked around unedited darknet with --wrap: the same matrix products, from OpenBLAS.
- * DARKNET_HARNESS_BLAS names the library. Without it, darknet's own code runs. */
+/* Linked around unedited darknet with --wrap: the same matrix products, from OpenBLAS, and less
+ * work that only training needs. DARKNET_HARNESS_BLAS names the library, and turns this on. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "activations.h"
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 }; /* from cblas.h */
 
@@ -23,7 +25,7 @@ __attribute__((constructor)) static void open_blas(void)
         setenv("OPENBLAS_CORETYPE", "Haswell", 0);
 #endif
     void *library = dlopen(path, RTLD_NOW);
-    if (library && !(sgemm = dlsym(library, "scipy_cblas_sgemm"))) sgemm = dlsym(library, "cblas_sgemm");
+    if (library) sgemm = dlsym(library, "scipy_cblas_sgemm") ?: dlsym(library, "cblas_sgemm");
     if (sgemm) return;
     fprintf(stderr, "Cannot load OpenBLAS: %s\n", dlerror());
     exit(1);
@@ -42,7 +44,8 @@ void __wrap_gemm(int ta, int tb, int m, int n, int k, float alpha, float *a, int
 void __wrap_im2col_cpu(const float *restrict image, int channels, int height, int width, int size,
                        int stride, int pad, float *restrict out)
 {
-    int rows = (height + 2 * pad - size) / stride + 1, columns = (width + 2 * pad - size) / stride + 1;
+    int rows = (height + 2 * pad - size) / stride + 1;
+    int columns = (width + 2 * pad - size) / stride + 1;
     for (int i = 0; i < channels * size * size; ++i) {
         int dx = i % size - pad, dy = i / size % size - pad;
         int first = 0, last = columns;
@@ -66,3 +69,25 @@ void __wrap_im2col_cpu(const float *restrict image, int channels, int height, in
 /* A check loads every kernel from the file, so drawing random ones first is wasted time. */
 float __real_rand_normal(void);
 float __wrap_rand_normal(void) { return sgemm ? 0 : __real_rand_normal(); }
+
+/* Darknet's own functions, chosen once for the array instead of once for each value. */
+void __real_activate_array(float *x, int n, ACTIVATION a);
+void __wrap_activate_array(float *x, int n, ACTIVATION a)
+{
+    if (a == LEAKY) for (int i = 0; i < n; ++i) x[i] = leaky_activate(x[i]);
+    else if (a == RELU) for (int i = 0; i < n; ++i) x[i] = relu_activate(x[i]);
+    else if (a != LINEAR) __real_activate_array(x, n, a);
+}
+
+/* Each forward pass clears every gradient and keeps a copy of each batch norm's input. That is
+ * half of all the memory that it touches, and only back-propagation reads it. */
+network *__real_load_network(char *cfg, char *weights, int clear);
+network *__wrap_load_network(char *cfg, char *weights, int clear)
+{
+    network *net = __real_load_network(cfg, weights, clear);
+    for (layer *l = net->layers; sgemm && l < net->layers + net->n; ++l) {
+        if (l->type == CONVOLUTIONAL) l->x = l->output;
+        if (l->type == CONVOLUTIONAL || l->type == SHORTCUT || l->type == ROUTE) l->delta = NULL;
+    }
+    return net;
+}

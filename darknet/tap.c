@@ -1,6 +1,8 @@
 /* Linked around unedited darknet with --wrap. With DARKNET_HARNESS_TAP set, `darknet detect`
  * writes records to standard output: an int32 tag, an int32 count, then that many floats.
  * harness/engines/records.py reads them. Without the variable, darknet behaves as ever. */
+#include <pthread.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +19,7 @@ typedef void (*forward_function)(layer, network);
 
 static FILE *out;
 static forward_function *forwards;
+static sem_t finished; /* counts the layers that are ready to be written */
 static int suppressed;
 
 __attribute__((constructor)) static void open_tap(void)
@@ -53,20 +56,32 @@ static int emit_boxes(int tag, detection *dets, int total, int classes)
     return rows;
 }
 
-static void forward_and_emit(layer l, network net)
+static void forward_and_signal(layer l, network net)
 {
     forwards[net.index](l, net);
-    if (l.type == COST) return;
 #ifdef GPU
-    cuda_pull_array(l.output_gpu, l.output, l.outputs);
+    if (l.type != COST) cuda_pull_array(l.output_gpu, l.output, l.outputs);
 #endif
-    emit(net.index, l.output, l.outputs);
+    sem_post(&finished);
+}
+
+/* In a thread, so that darknet computes on while a slow connection takes the earlier layers. */
+static void *emit_layers(void *argument)
+{
+    network *net = argument;
+    for (int i = 0; i < net->n; ++i) {
+        while (sem_wait(&finished)) continue;
+        if (net->layers[i].type != COST) emit(i, net->layers[i].output, net->layers[i].outputs);
+    }
+    return NULL;
 }
 
 float *__real_network_predict(network *net, float *input);
 float *__wrap_network_predict(network *net, float *input)
 {
-    if (out && !forwards) {
+    if (!out) return __real_network_predict(net, input);
+    if (!forwards) {
+        sem_init(&finished, 0, 0);
         forwards = calloc(net->n, sizeof *forwards);
         for (int i = 0; i < net->n; ++i) {
 #ifdef GPU
@@ -75,10 +90,14 @@ float *__wrap_network_predict(network *net, float *input)
             forward_function *slot = &net->layers[i].forward;
 #endif
             forwards[i] = *slot;
-            *slot = forward_and_emit;
+            *slot = forward_and_signal;
         }
     }
-    return __real_network_predict(net, input);
+    pthread_t writer;
+    if (pthread_create(&writer, NULL, emit_layers, net)) error("pthread_create");
+    float *output = __real_network_predict(net, input);
+    pthread_join(writer, NULL);
+    return output;
 }
 
 void __real_do_nms_sort(detection *dets, int total, int classes, float overlap);

@@ -1,6 +1,6 @@
 """PyTorch's side of a conversion: each layer's tensors, and how sure we are of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
@@ -11,7 +11,7 @@ from harness.checkpoint.mapping import map_checkpoint
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath
-from harness.formats.layer import Difference
+from harness.formats.layer import Difference, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.tracing.model import Model, ModelSource, open_module
@@ -46,6 +46,12 @@ class Source:
         own = getattr(self.binding.model.module, "names", None) if self.binding else None
         return (self.checkpoint.names if self.checkpoint else []) or name_list(own)
 
+    def require_finite(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            if problem := flaw(self.params[layer.index]):
+                where = self.checkpoint.path if self.checkpoint else "The model"
+                raise BadInput(f"{where}, for {layer}: {problem}. Use an earlier checkpoint.")
+
     def require_agreement(self) -> None:
         if self.differences:
             first, *rest = self.differences
@@ -66,8 +72,13 @@ def open_model(path: StrPath | None, options: SourceOptions) -> tuple[Model, Che
 
 
 def read_source(
-    path: StrPath | None, net: Network, options: SourceOptions, images: Sequence[Path] = ()
+    path: StrPath | None,
+    net: Network,
+    options: SourceOptions,
+    images: Sequence[Path] = (),
+    streaming: bool = False,
 ) -> Source:
+    """With `streaming` the caller calls `require_finite` layer by layer, and no tensor is read twice."""
     eps = options.get("bn_eps")
     if eps is not None and not 0 < eps < 1:
         raise BadInput(f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {eps}.")
@@ -79,7 +90,9 @@ def read_source(
         raise BadInput("--mean, --std and --bgr describe a model's input. Pass --model too.")
     if not path:
         raise BadInput("Expected a checkpoint or --model, found neither.")
-    return _from_checkpoint(load_checkpoint(path, options.get("entry")), net, options, images)
+    return _from_checkpoint(
+        load_checkpoint(path, options.get("entry")), net, options, images, streaming
+    )
 
 
 def from_model(
@@ -96,7 +109,7 @@ def from_model(
     params = {i: replace(p, eps=eps or p.eps) for i, p in params.items()}
     source = Source(params, checkpoint, binding, binding.differences)
     source.notes += checkpoint.notes if checkpoint else []
-    _require_finite(source, net)
+    source.require_finite(net.weighted)
     _note_eps(source, "from --bn-eps" if eps else "from the model")
     pickled = {
         conventions.pickled_eps(checkpoint, p.keys) or p.eps for p in params.values() if checkpoint
@@ -115,7 +128,11 @@ def from_model(
 
 
 def _from_checkpoint(
-    checkpoint: Checkpoint, net: Network, options: SourceOptions, images: Sequence[Path]
+    checkpoint: Checkpoint,
+    net: Network,
+    options: SourceOptions,
+    images: Sequence[Path],
+    streaming: bool,
 ) -> Source:
     mapping = map_checkpoint(checkpoint, net, options.get("mapping"))
     params = {}
@@ -130,7 +147,8 @@ def _from_checkpoint(
     basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
     how = f"Mapped {len(params)} layers by {basis.get(mapping.basis, 'order and shape')}."
     source = Source(params, checkpoint, notes=[*checkpoint.notes, how])
-    _require_finite(source, net)
+    if mapping.movable or other or not streaming:
+        source.require_finite(net.weighted)
     if mapping.movable:
         doubt = "YOLOv7 concatenates in another order" * conventions.has_implicit(checkpoint)
         _audit(source, net, mapping.movable, mapping.doubt or doubt, images)
@@ -173,12 +191,3 @@ def _audit(
 def _note_eps(source: Source, reason: str) -> None:
     if values := sorted({p.eps for p in source.params.values() if p.normalised}):
         source.notes.append(f"Batch-norm epsilon {listed([f'{v:g}' for v in values])}: {reason}.")
-
-
-def _require_finite(source: Source, net: Network) -> None:
-    for index, params in source.params.items():
-        if problem := flaw(params):
-            where = source.checkpoint.path if source.checkpoint else "The model"
-            raise BadInput(
-                f"{where}, for {net.layers[index]}: {problem}. Use an earlier checkpoint."
-            )

@@ -22,6 +22,7 @@ from harness.formats.network import Network, read_network
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
+from harness.memory import reusing_memory
 from harness.report import ReportOptions
 from harness.source import Source, SourceOptions, read_source
 from harness.verify import diagnose
@@ -43,6 +44,7 @@ def engine_part(options: Any, *others: Any) -> EngineOptions:
 
 
 @clear_errors
+@reusing_memory()
 def check(
     checkpoint: StrPath | None = None,
     *,

@@ -1,6 +1,7 @@
 """`convert` and `load`: from a checkpoint to darknet's weights, and back."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -13,12 +14,14 @@ from harness.errors import BadInput
 from harness.files import StrPath, atomic, check_outputs, clear_errors
 from harness.formats.fit import read_params
 from harness.formats.forks import portability, runs_on
+from harness.formats.layer import Layer
 from harness.formats.network import Network, read_network
 from harness.formats.params import Params, initial
 from harness.formats.sniff import CHECKPOINTS, is_checkpoint
 from harness.formats.weights import WeightsFile, write_weights
+from harness.memory import reusing_memory
 from harness.reference.module import Darknet
-from harness.source import SourceOptions, read_source
+from harness.source import Source, SourceOptions, read_source
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Conversion:
 
 
 @clear_errors
+@reusing_memory()
 def convert(
     source: StrPath | None,
     *,
@@ -62,10 +66,10 @@ def convert(
         return Conversion(Path(output), list(params), runs_on(net), "not-needed", notes)
     if template:
         raise BadInput("--template is for the way back from .weights. Leave it out.")
-    found = read_source(source, net, options)
+    found = read_source(source, net, options, streaming=True)
     found.require_agreement()
     with atomic(output) as file:
-        write_weights(file, net.weighted, found.params, verbatim)
+        write_weights(file, _one_at_a_time(net, found), found.params, verbatim)
     return Conversion(
         Path(output),
         list(found.params),
@@ -73,6 +77,14 @@ def convert(
         found.audit,
         [*found.notes, *portability(net)],
     )
+
+
+def _one_at_a_time(net: Network, source: Source) -> Iterator[Layer]:
+    for layer in net.weighted:
+        source.require_finite([layer])
+        yield layer
+        if source.checkpoint and not source.binding:
+            source.checkpoint.release(source.params[layer.index].keys.values())
 
 
 def _left_out(net: Network, params: dict[int, Params]) -> list[str]:

@@ -22,6 +22,7 @@ from harness.formats.names import dump_names, read_names
 from harness.formats.network import MAX_TENSOR
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
+from harness.memory import reusing_memory
 from harness.report import ReportOptions
 from harness.source import SourceOptions, from_model, open_model
 from harness.tracing.anchors import find_heads
@@ -43,6 +44,7 @@ class Export:
 
 
 @clear_errors
+@reusing_memory()
 def export(
     checkpoint: StrPath | None = None,
     *,

@@ -3,7 +3,6 @@
 import pickle
 import re
 import warnings
-import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -37,6 +36,12 @@ def attributes(thing: object) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def is_mapped(path: Path) -> bool:
+    """Only torch's zip format can be mapped into memory."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4" and not is_safetensors(path)
+
+
 def unpickle(path: Path) -> object:
     try:
         if is_safetensors(path):
@@ -61,9 +66,7 @@ def _restricted(path: Path) -> object:
                 torch.serialization.safe_globals(stand_ins),
                 warnings.catch_warnings(action="ignore"),
             ):
-                if zipfile.is_zipfile(path):
-                    return torch.load(path, "cpu", weights_only=True, mmap=True)
-                return torch.load(path, "cpu", weights_only=True)
+                return torch.load(path, "cpu", weights_only=True, mmap=is_mapped(path))
         except pickle.UnpicklingError as error:
             refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
             if not refused or len(stand_ins) == MAX_CLASSES:

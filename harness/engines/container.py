@@ -2,16 +2,18 @@
 
 import io
 import socket
+import struct
 import tarfile
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import docker
 import docker.errors
 from docker.types import DeviceRequest, LogConfig
-from docker.utils.socket import STDOUT, frames_iter
+from docker.utils.socket import STDOUT
 
 from harness.engines.job import Job, Process, with_status
 from harness.errors import EngineError
@@ -45,24 +47,28 @@ def is_local(client: docker.DockerClient) -> bool:
 class _Output(io.RawIOBase):
     """A container's standard output, taken out of the stream that it shares with its errors."""
 
-    def __init__(self, connection: Any) -> None:
-        self.frames = frames_iter(connection, tty=False)
-        self.pending, self.errors = memoryview(b""), b""
+    def __init__(self, connection: socket.socket) -> None:
+        # The SDK's own reader makes four system calls for each small frame, and there are gigabytes.
+        connection.settimeout(None)
+        self.frames = connection.makefile("rb", 1 << 20)
+        self.left, self.errors = 0, b""  # left: of the current frame
         self.stdout: io.BufferedReader = io.BufferedReader(self)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with suppress(OSError, ValueError):  # a lost connection reads as the end
-            while not self.pending and (frame := next(self.frames, None)):
-                if frame[0] == STDOUT:
-                    self.pending = memoryview(frame[1])
+        with suppress(OSError, ValueError, struct.error):  # a lost connection reads as the end
+            while not self.left:
+                stream, size = struct.unpack(">BxxxL", self.frames.read(8))
+                if stream == STDOUT:
+                    self.left = size
                 else:
-                    self.errors = (self.errors + frame[1])[-4000:]
-        count = min(len(buffer), len(self.pending))
-        buffer[:count], self.pending = self.pending[:count], self.pending[count:]
-        return count
+                    self.errors = (self.errors + self.frames.read(size))[-4000:]
+            count = self.frames.readinto(buffer[: self.left])
+            self.left -= count
+            return count
+        return 0
 
     def log(self) -> str:
         return self.errors.decode(errors="replace")
@@ -76,7 +82,8 @@ class Container:
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
         seconds = job.timeout * (len(job.images) + 1) if job else 60
         script = (_WAIT if job else "") + with_status(script)
-        container = connection = None
+        container: Any = None
+        connection: Any = None
         try:
             try:
                 container = self.client.containers.create(
@@ -94,10 +101,11 @@ class Container:
                     auto_remove=True,
                 )
                 streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-                connection = container.attach_socket(params=streams)
+                attached = container.attach_socket(params=streams)
+                connection = getattr(attached, "_sock", attached)
                 container.start()
                 if job:
-                    _copy_in(container, job)
+                    container.put_archive("/tmp", _archive(job.folder))
             except FAILURES as error:
                 advice = "--cuda needs NVIDIA's Container Toolkit there." if self.cuda else ""
                 reason = getattr(error, "explanation", None) or error
@@ -115,20 +123,25 @@ class Container:
                     container.wait(condition="removed", timeout=10)
                 self.client.api.timeout = 120
             if connection:
-                raw: Any = getattr(connection, "_sock", connection)
                 with suppress(OSError):
-                    raw.shutdown(socket.SHUT_RDWR)
+                    connection.shutdown(socket.SHUT_RDWR)
                 connection.close()
 
 
-def _copy_in(container: Any, job: Job) -> None:
-    def opened(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        mode = 0o777 if entry.isdir() else 0o644
-        return entry.replace(mode=mode, uid=0, gid=0, uname="", gname="", deep=False)
-
-    with tempfile.TemporaryFile() as archive:
-        with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
-            tar.add(job.folder, "job", filter=opened)
-            tar.addfile(tarfile.TarInfo("job/ready"))
-        archive.seek(0)
-        container.put_archive("/tmp", iter(lambda: archive.read(1 << 20), b""))
+def _archive(folder: Path) -> Iterator[bytes]:
+    """A tar stream that any user can read, made without another copy of the weights."""
+    (folder / "ready").touch()
+    for path in sorted([folder, *folder.rglob("*")], key=lambda path: path.name == "ready"):
+        entry = tarfile.TarInfo(str(path.relative_to(folder.parent)))
+        entry.mode = 0o777
+        if path.is_dir():
+            entry.type = tarfile.DIRTYPE
+            yield entry.tobuf()
+            continue
+        entry.size = path.stat().st_size
+        yield entry.tobuf()
+        with path.open("rb") as file:
+            yield from iter(partial(file.read, 1 << 20), b"")
+        if padding := -entry.size % tarfile.BLOCKSIZE:
+            yield bytes(padding)
+    yield bytes(2 * tarfile.BLOCKSIZE)

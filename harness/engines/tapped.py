@@ -34,7 +34,6 @@ class Tapped:
             *([f"DARKNET_HARNESS_BLAS={self.blas}"] if self.blas else []),
             f"OPENBLAS_NUM_THREADS={threads}",
             "NVIDIA_TF32_OVERRIDE=0",
-            "GLIBC_TUNABLES=glibc.malloc.hugetlb=1",  # far fewer page faults
             *(self.binary, "detect", CFG, WEIGHTS, "-thresh", f"{job.threshold:.9g}"),
         ]
         with self.host.start(f"{shlex.join(command)} <{LIST}", job) as process:

@@ -1,0 +1,37 @@
+"""Two requests to the C library. Both only save time or memory, so they may come to nothing."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_LIBC = ctypes.CDLL(None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Keep freed tensors for the next ones. Fresh pages for each cost a third of a forward pass."""
+    if not hasattr(_LIBC, "malloc_trim"):  # not glibc
+        yield
+        return
+    _LIBC.mallopt(_MMAP_MAX, 0)
+    _LIBC.mallopt(_TRIM_THRESHOLD, 1 << 30)
+    try:
+        yield
+    finally:
+        # The values that glibc settles on by itself in a process with large arrays.
+        _LIBC.mallopt(_MMAP_MAX, 1 << 16)
+        _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        _LIBC.malloc_trim(0)
+
+
+def unmap(address: int, size: int) -> None:
+    """Drop pages that are mapped from a file. They come back from it if they are read again."""
+    start, end = (
+        address + -address % mmap.PAGESIZE,
+        (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
+    )
+    if end > start:
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
