@@ -13,3 +13,8 @@ class EngineError(HarnessError):
     """Darknet could not be built or run."""
 
     exit_code = 3
+
+
+def one_of(what: str, value: str | None, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        raise BadInput(f"Expected {what} to be one of {', '.join(choices)}, found {value!r}.")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture(scope="session")
 def darknet_check() -> Callable[..., "Result"]:
-    """`harness.check`, failing the test with the diagnosis. Workers share one build through a lock."""
+    """`harness.check`, failing the test with the diagnosis. Workers share one build."""
 
     def check(*args: Any, **options: Any) -> "Result":
         __tracebackhide__ = True

@@ -63,10 +63,16 @@ class Source:
             raise BadInput(f"{first.message}{more} {' '.join(fixes)}{trust}")
 
 
+def given_eps(options: SourceOptions) -> float | None:
+    if (eps := options.get("bn_eps")) is not None and not 0 < eps < 1:
+        raise BadInput(f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {eps}.")
+    return eps
+
+
 def open_model(path: StrPath | None, options: SourceOptions) -> tuple[Model, Checkpoint | None]:
+    if (source := options.get("model")) is None:
+        raise BadInput("Expected --model MODULE:FACTORY, found none.")
     checkpoint = load_checkpoint(path, options.get("entry")) if path else None
-    source = options.get("model")
-    assert source is not None
     mean, std = tuple(options.get("mean") or ()), tuple(options.get("std") or ())
     return Model(open_module(source, checkpoint), mean, std, bool(options.get("bgr"))), checkpoint
 
@@ -78,14 +84,11 @@ def read_source(
     images: Sequence[Path] = (),
     streaming: bool = False,
 ) -> Source:
-    """With `streaming` the caller calls `require_finite` layer by layer, and no tensor is read twice."""
-    eps = options.get("bn_eps")
-    if eps is not None and not 0 < eps < 1:
-        raise BadInput(f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {eps}.")
+    """With `streaming` the caller must call `require_finite` on each layer as it goes."""
     if options.get("model") is not None:
         if options.get("mapping"):
             raise BadInput("With --model the graph decides the mapping. Leave out --mapping.")
-        return from_model(*open_model(path, options), net, eps)
+        return from_model(*open_model(path, options), net, given_eps(options))
     if options.get("mean") or options.get("std") or options.get("bgr"):
         raise BadInput("--mean, --std and --bgr describe a model's input. Pass --model too.")
     if not path:
@@ -119,6 +122,9 @@ def from_model(
             f"The model's batch norms lack the epsilon {min(others):g} that the checkpoint was "
             "trained with. Set it in the model, or choose one with --bn-eps."
         )
+    if net.heads:
+        how = "its own" if binding.decoder else "decoded from its raw heads as the cfg says"
+        source.notes.append(f"The model's boxes are {how}.")
     if binding.reversed:
         source.notes.append(
             f"The model concatenates in another order than layers {listed(binding.reversed, 20)}. "
@@ -143,7 +149,7 @@ def _from_checkpoint(
         params[index] = Params(arrays, keys=unit.keys)
         conventions.fold_implicit(checkpoint, params[index])
     base = conventions.recognise(checkpoint)
-    reason, other = epsilon.settle_eps(checkpoint, base, params, options.get("bn_eps"))
+    reason, other = epsilon.settle_eps(checkpoint, base, params, given_eps(options))
     basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
     how = f"Mapped {len(params)} layers by {basis.get(mapping.basis, 'order and shape')}."
     source = Source(params, checkpoint, notes=[*checkpoint.notes, how])

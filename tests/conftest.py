@@ -6,10 +6,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import harness
 from harness.engines import container, recipe
+from harness.engines.job import cores
 from harness.engines.settings import settle
 
 settings.register_profile(
@@ -22,6 +24,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core make everything crawl
+    os.environ["OMP_NUM_THREADS"] = str(cores())
+    torch.set_num_threads(cores())
 
 
 def need(what, present, reason):

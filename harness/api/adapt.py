@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from harness.console import listed
-from harness.errors import BadInput
+from harness.errors import BadInput, one_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
 from harness.formats import cfg as cfg_text
 from harness.formats.fit import read_params
 from harness.formats.forks import loader_note
 from harness.formats.kinds import DARKNETS, H
-from harness.formats.names import dump_names, find_names
+from harness.formats.names import dump_names, find_names, names_beside
 from harness.formats.network import Network, read_network
 from harness.formats.params import Params, initial, stored
 from harness.formats.sniff import is_checkpoint
@@ -59,33 +59,18 @@ def adapt(
     or are initialised. `options` say how to read a checkpoint, as for `convert`.
     """
     net, files = read_network(cfg), with_suffixes(output, ".cfg", ".weights", ".names")
-    check_outputs(files, [source, cfg, names, into, rest, options.get("mapping")])
-    if target not in (None, *DARKNETS) or seed < 0:
-        raise BadInput(
-            f"Expected a target from {', '.join(DARKNETS)} and a seed from 0, found {target} and {seed}."
-        )
+    check_outputs(
+        files, [source, cfg, names or names_beside(net), into, rest, options.get("mapping")]
+    )
+    one_of("target", target, DARKNETS)
     params, stored_names, notes = _read(source, net, options)
-    labels = find_names(net, names, stored_names)
+    labels, seed = find_names(net, names, stored_names), abs(seed)
     if channels is not None or channel_order is not None:
         net, params = network.set_channels(net, params, channels, fill, channel_order, seed)
         notes += [loader_note(net.shape[0])] * (net.shape[0] != 3)
     if keep_classes is not None or classes is not None or new_names:
-        keep = (
-            None if keep_classes is None else [_class_number(item, labels) for item in keep_classes]
-        )
-        if classes is None and new_names:
-            classes = len(range(net.classes) if keep is None else keep) + len(new_names)
-        plan = rules.plan_classes(net.classes, classes, keep, bool(net.heads))
-        if new_names and len(new_names) != plan.count(-1):
-            raise BadInput(f"Expected {plan.count(-1)} new names, found {len(new_names)}.")
-        fresh = iter(new_names)
-        labels = [
-            next(fresh, f"class {n}") if i < 0 else labels[i] if labels else f"class {n}"
-            for n, i in enumerate(plan)
-        ]
-        notes.append(
-            f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)} new ones."
-        )
+        plan, labels = _plan(net, labels, keep_classes, classes, new_names)
+        notes.append(f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}.")
         if any(head.options.get("softmax") for head in net.heads):
             notes.append("The class scores are a softmax, so the kept ones are renormalised.")
         net, params = network.set_classes(net, params, plan, seed)
@@ -95,9 +80,7 @@ def adapt(
     written = net.weighted
     if cutoff is not None and target != H and not rest:
         written = [layer for layer in written if layer.index < cutoff]
-        notes.append(
-            "This is a partial file. For hank-ai's darknet, which refuses those, pass --target hank."
-        )
+        notes.append("This is a partial file. hank-ai's darknet needs --target hank.")
     params = (_read(rest, net, {})[0] if rest else {}) | params
     rng, missing = np.random.default_rng(seed), [x.index for x in written if x.index not in params]
     params |= {i: initial(net.layers[i], rng) for i in missing}
@@ -124,6 +107,23 @@ def _read(
     source.require_agreement()
     params = {x.index: Params(stored(x, source.params[x.index])) for x in net.weighted}
     return params, source.names, source.notes
+
+
+def _plan(
+    net: Network,
+    labels: list[str],
+    keep: Sequence[int | str] | None,
+    count: int | None,
+    new_names: Sequence[str],
+) -> tuple[list[int], list[str]]:
+    """Each new class's old number, and its name."""
+    numbers = None if keep is None else [_class_number(item, labels) for item in keep]
+    if count is None and new_names:
+        count = (net.classes if keep is None else len(keep)) + len(new_names)
+    plan = rules.plan_classes(net.classes, count, numbers, bool(net.heads))
+    if new_names and len(new_names) != plan.count(-1):
+        raise BadInput(f"Expected {plan.count(-1)} new names, found {len(new_names)}.")
+    return plan, rules.plan_names(plan, labels, new_names)
 
 
 def _class_number(item: int | str, labels: list[str]) -> int:

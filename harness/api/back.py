@@ -67,7 +67,7 @@ def _under_their_keys(
         if binding and (binding.nodes[index].altered or not own.keys):
             if own.keys or len(wrong_filters(layer, found.arrays, own)):
                 raise BadInput(
-                    f"{layer.place()}: this layer combines several of the model's operations, which "
+                    f"{layer.place()}: it combines several of the model's operations, which "
                     "cannot be taken apart again. Leave out --model to get our own key names."
                 )
             continue

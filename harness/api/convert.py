@@ -96,7 +96,7 @@ def _left_out(net: Network, params: dict[int, Params]) -> list[str]:
 
 @clear_errors
 def load(cfg: StrPath, weights: StrPath | None = None) -> nn.Module:
-    """A trainable module, in eval mode. Layers that a partial file lacks start afresh, with a warning."""
+    """A trainable module, in eval mode. What a partial file lacks starts afresh."""
     net, rng = read_network(cfg), np.random.default_rng(0)
     found = read_params(WeightsFile(weights), net, partial=True) if weights else {}
     for note in _left_out(net, found) if weights else ():

@@ -38,8 +38,8 @@ def audit(
 ) -> Audit:
     """Only the layers in `movable` may change places."""
     means = [p.arrays["mean"] for p in params.values() if p.normalised]
-    if len(means) < 2 or not any(mean.any() for mean in means):
-        return Audit("cannot-tell", "there are no trained batch-norm statistics to go by")
+    if len(means) < 2 or not all(mean.any() for mean in means):
+        return Audit("cannot-tell", "batch-norm statistics are missing or untrained")
     net = smaller(net)
     paths = list(dict.fromkeys([*images, *find_images([])]))[:IMAGES]
     pixels = [fit(path, net.shape, "stretch")[0] for path in paths]
@@ -88,9 +88,9 @@ def _improve(bench: Bench, suspect: Layer, movable: Sequence[int]) -> bool:
     nearby = [suspect, *_feeders(bench, suspect)]
     moves = [[layer.index] for layer in nearby if layer.kind == "route" and layer.sources[1:]]
     for layer, other in itertools.product(nearby, movable):
-        if layer.index in movable and layer.index != other:
-            if layer.arrays == bench.net.layers[other].arrays:
-                moves.append([layer.index, other])
+        alike = layer.arrays == bench.net.layers[other].arrays
+        if alike and layer.index in movable and layer.index != other:
+            moves.append([layer.index, other])
     best, before = None, bench.misfits[suspect.index]
     most = 0.4 * before
     for move in moves:
@@ -142,14 +142,13 @@ def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int])
     moved = {i: p for i, p in bench.params.items() if p is not params[i]}
     moves = listed([f"layer {i} takes {p.key}" for i, p in moved.items()], 20)
     if bad or (twins := _blind_twins(bench, movable)):
-        message = (
-            f"layers {listed(twins)} have one shape and no batch norm"
-            if not bad
-            else (
-                f"the batch-norm statistics of layers {listed(bad)} do not fit these images. The "
-                "weights may be untrained, or trained on another kind of image (give some with --images)"
+        if bad:
+            message = (
+                f"the statistics of layers {listed(bad)} do not fit these images: the weights may "
+                "be untrained, or trained on another kind of image (`check --images` takes yours)"
             )
-        )
+        else:
+            message = f"layers {listed(twins)} have one shape and no batch norm"
         return Audit("cannot-tell", message + f". Even so, {moves}" * bool(moved), moved)
     if moved:
         return Audit("repaired", f"the batch-norm statistics show another order: {moves}", moved)

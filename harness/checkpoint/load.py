@@ -48,8 +48,8 @@ class Checkpoint:
         tensor = self.tensors[key]
         if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
             raise BadInput(
-                f"{self.path}: expected dense floats in {key}, found {tensor.dtype}, {tensor.layout}"
-                f" on {tensor.device}. Save the model before it is quantised or pruned."
+                f"{self.path}: expected dense floats in {key}, found {tensor.dtype}, "
+                f"{tensor.layout} on {tensor.device}. Save the model before it is quantised."
             )
         return tensor.detach().float().contiguous().numpy()
 

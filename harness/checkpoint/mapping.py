@@ -141,7 +141,7 @@ class _Fitter:
             if "kernel" in unit.keys and not unit.normalised and "bias" not in unit.keys:
                 # Darknet always has a bias here, so a lost tensor is likelier than bias=False.
                 raise BadInput(
-                    f"{layer.place()}: expected a bias or a batch norm for {unit}, found neither in "
+                    f"{layer.place()}: expected a bias or a batch norm for {unit}, found none in "
                     f"{self.checkpoint.path}. If the model really has none, pass --model."
                 )
             for name, key in unit.keys.items():

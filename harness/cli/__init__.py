@@ -13,9 +13,10 @@ from harness.errors import HarnessError
 
 def main() -> None:
     for name in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, to remove the container
-        signal.signal(name, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(name) != signal.SIG_IGN:
+            signal.signal(name, lambda number, _: sys.exit(128 + number))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # Collecting torch's objects while it is imported, and again at exit, takes a fifth of a convert.
+    # Collecting torch's objects during its import, and again at exit, takes half a second.
     gc.set_threshold(200_000)
     try:
         code = cli(standalone_mode=False, prog_name="darknet-harness")

@@ -48,7 +48,7 @@ class _Output(io.RawIOBase):
     """A container's standard output, taken out of the stream that it shares with its errors."""
 
     def __init__(self, connection: socket.socket) -> None:
-        # The SDK's own reader makes four system calls for each small frame, and there are gigabytes.
+        # The SDK's own reader makes four system calls for each small frame, of gigabytes.
         connection.settimeout(None)
         self.frames = connection.makefile("rb", 1 << 20)
         self.left, self.errors = 0, b""  # left: of the current frame
@@ -65,7 +65,7 @@ class _Output(io.RawIOBase):
                     self.left = size
                 else:
                     self.errors = (self.errors + self.frames.read(size))[-4000:]
-            count = self.frames.readinto(buffer[: self.left])
+            count = self.frames.readinto(memoryview(buffer)[: self.left]) or 0
             self.left -= count
             return count
         return 0

@@ -1,4 +1,4 @@
-"""The user's own darknet: boxes from its command line, and layers from its library if it has one."""
+"""The user's own darknet: boxes from its command line, and layers from its library."""
 
 import json
 import math
@@ -139,7 +139,7 @@ def recognise(banner: str) -> tuple[str, bool] | None:
     """The fork, and whether it says that it uses a GPU, from what `--version` prints."""
     if re.search(r"Darknet [Vv]\d", banner):
         return H, "CUDA runtime" in banner
-    if "Not an option" in banner and re.search("GPU isn't used|CUDA-version", banner):
+    if re.search("GPU isn't used|CUDA-version", banner):
         return A, "CUDA-version" in banner
     return (P, False) if "Not an option" in banner else None
 
@@ -156,8 +156,8 @@ def open_external(host: Host, binary: str, image: str = "") -> External:
         banner = process.stdout.read(1 << 16).decode(errors="replace")
     if not (known := recognise(banner)):
         raise EngineError(
-            f"{binary} does not answer --version as any known darknet does: {banner[-300:].strip()!r}"
-            ". Check that it is darknet and that it runs."
+            f"{binary} does not answer --version as any known darknet does: "
+            f"{banner[-300:].strip()!r}. Check that it is darknet and that it runs."
         )
     fork, gpu = known
     if library and b"libcudart" in library.read_bytes():

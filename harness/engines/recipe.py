@@ -1,4 +1,4 @@
-"""Build darknet from darknet/Makefile, natively or into an image. Cached by the recipe's content."""
+"""Build darknet from darknet/Makefile, natively or into an image. Cached by content."""
 
 import hashlib
 import io

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
-from harness.errors import BadInput
+from harness.errors import BadInput, one_of
 from harness.files import StrPath
 
 ENGINES = ("auto", "docker", "native", "opencv")
@@ -54,8 +54,7 @@ def settle(options: EngineOptions) -> Settings:
         ):
             values[field.name] = _parse(variable, text, field.default)
     settings = Settings(**values | {"engine": values.get("engine", "auto").lower()})
-    if settings.engine not in ENGINES:
-        raise BadInput(f"Expected an engine from {', '.join(ENGINES)}, found {settings.engine!r}.")
+    one_of("the engine", settings.engine, ENGINES)
     if not re.fullmatch(r"[0-9a-z_., ]*", settings.cuda_arch):
         raise BadInput(f"Expected --cuda-arch such as 86,90, found {settings.cuda_arch!r}.")
     if not 0 < settings.timeout < 1e6:

@@ -28,17 +28,20 @@ def read_names(path: StrPath, count: int | None = None) -> list[str]:
 
 def find_names(net: Network, path: StrPath | None, stored: Sequence[str] = ()) -> list[str]:
     """The given file's names, or those stored in the model, or a fitting file beside the cfg."""
-    if path:
-        return read_names(path, net.classes)
-    if len(stored) == net.classes:
+    if not path and len(stored) == net.classes:
         return list(stored)
+    path = path or names_beside(net)
+    return read_names(path, net.classes) if path else []
+
+
+def names_beside(net: Network) -> Path | None:
+    """The only file with the right number of names, or else the one that is named as the cfg."""
     fitting = {}
     for file in Path(net.file).parent.glob("*.names"):
         with suppress(BadInput):
-            fitting[file.stem] = read_names(file, net.classes)
-    if len(fitting) == 1:
-        return fitting.popitem()[1]
-    return fitting.get(Path(net.file).stem, [])
+            read_names(file, net.classes)
+            fitting[file.stem] = file
+    return fitting.popitem()[1] if len(fitting) == 1 else fitting.get(Path(net.file).stem)
 
 
 def dump_names(names: Sequence[str]) -> bytes:

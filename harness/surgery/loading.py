@@ -12,7 +12,8 @@ from harness.errors import BadInput
 from harness.files import StrPath
 from harness.formats.layer import dims
 from harness.surgery import rules
-from harness.surgery.modules import Size, first_convolutions, to_array, trace_somehow, weight_key
+from harness.surgery.dataflow import Size, first_convolutions, trace_somehow, weight_key
+from harness.surgery.modules import to_array
 from harness.tracing.model import stored_for, unwrapped
 
 Dims = tuple[int, ...]

@@ -1,62 +1,30 @@
 """Surgery on any nn.Module, in place. Layers are found by data flow, never by name."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from harness.checkpoint.load import name_list
 from harness.errors import BadInput
 from harness.surgery import rules
+from harness.surgery.dataflow import (
+    Size,
+    anchor_counts,
+    first_convolutions,
+    last_chain,
+    trace_somehow,
+    weight_key,
+)
 from harness.tracing import heads
 from harness.tracing.model import Model, unwrapped
-from harness.tracing.record import Op, Trace, Value, ancestry, trace
+from harness.tracing.record import Op, Trace, ancestry, trace
 
 M = TypeVar("M", bound=nn.Module)
-Size = tuple[int, int] | None  # width and height of an input that the model accepts
-_SIDES = (224, 256, 299, 416, 128, 64, 32, 28)
-_KEEP_CHANNELS = ("pad", "pool", "upsample", "clone", "_to_copy", "mul", "div", "add", "sub")
 _COUNTS = ("nc", "no", "num_classes", "n_classes", "classes", "bbox_attrs")
-
-
-def trace_somehow(model: nn.Module, size: Size) -> Trace:
-    """On whichever usual input the model accepts."""
-    counts = [part.in_channels for part in model.modules() if isinstance(part, nn.Conv2d)]
-    for width, height in [size] if size else [(side, side) for side in _SIDES]:
-        for count in list(dict.fromkeys([*counts[:1], 3, *sorted(counts)]))[:4]:
-            with suppress(BadInput):
-                return trace(Model(model), (count, height, width))
-    raise BadInput("The model runs on no usual image size. Pass size=(width, height).")
-
-
-def weight_key(traced: Trace, op: Op) -> str:
-    weight = op.args["weight" if op.name == "convolution" else "mat2"]
-    key = traced.keys.get(weight.data_ptr(), "") if isinstance(weight, Tensor) else ""
-    if not f".{key}".endswith(".weight"):
-        raise BadInput(
-            f"{op.place()}: its kernel is computed, not stored. Remove the parametrisation."
-        )
-    return key
-
-
-def first_convolutions(traced: Trace) -> list[Op]:
-    reached, found = {traced.image.op}, []
-    for op in traced.ops:
-        if not any(value.op in reached for value in op.inputs):
-            continue
-        if op.name == "convolution" and op.args["groups"] == 1 and not op.args["transposed"]:
-            found.append(op)
-            continue
-        per_channel = any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in op.args.values())
-        if per_channel or len(op.inputs) > 1 or not any(word in op.name for word in _KEEP_CHANNELS):
-            raise BadInput(
-                f"{op.place()}: {op.name} treats the image's channels one by one before the first "
-                "convolution. Move it out of the model first."
-            )
-        reached.add(op)
-    return found
 
 
 class _Edits:
@@ -119,14 +87,6 @@ def set_input_channels(
     return model
 
 
-def _chain(end: Value) -> list[Op]:
-    """A last layer's operations, from its kernel to the raw output."""
-    ops = [end.op]
-    while ops[0].name not in heads.KERNELS:
-        ops.insert(0, ops[0].inputs[0].op)
-    return ops
-
-
 def set_classes(
     model: M,
     classes: int | None = None,
@@ -143,7 +103,7 @@ def set_classes(
     module = unwrapped(model)
     traced = trace_somehow(module, size)
     ends = heads.raw_heads(traced)
-    counts = _anchor_counts(module, traced, ends, anchors)
+    counts = anchor_counts(module, traced, ends, anchors)
     with _editing(module) as edits:
         for end, count in zip(ends, counts, strict=True):
             fixed, width = 5 * bool(count), end.shape[1]
@@ -154,36 +114,16 @@ def set_classes(
                 )
             plan = rules.plan_classes(old, classes, keep, bool(count))
             rows = rules.head_rows(plan, old, count or 1, fixed)
-            for op in _chain(end):
+            for op in last_chain(end):
                 _pick(edits, traced, op, rows, bool(count), seed)
         follow = {old: len(plan)} | ({old + 5: len(plan) + 5} if count else {})
         for part, name in ((part, name) for part in module.modules() for name in _COUNTS):
             if type(value := getattr(part, name, None)) is int and value in follow:
                 edits.set(part, name, follow[value])
         if isinstance(names := getattr(module, "names", None), list | dict) and len(names) == old:
-            edits.set(
-                module, "names", [names[i] if i >= 0 else f"class {n}" for n, i in enumerate(plan)]
-            )
+            edits.set(module, "names", rules.plan_names(plan, name_list(names)))
         trace(Model(module), traced.image.shape[1:])  # type: ignore[arg-type]
     return model
-
-
-def _anchor_counts(
-    module: nn.Module, traced: Trace, ends: list[Value], given: int | None
-) -> list[int]:
-    """For each last layer; 0 for a classifier's."""
-    if given and ends:
-        return [given] * len(ends)
-    if ends and all(len(y.shape) == 2 or y.shape[2:] == (1, 1) for y in traced.outputs):
-        return [0] * len(ends)
-    if entries := next((y.shape[-1] for y in traced.outputs if len(y.shape) in (3, 5)), 0):
-        if all(end.shape[1] % entries == 0 for end in ends):
-            return [end.shape[1] // entries for end in ends]
-    if declared := heads.declared_anchors(module, len(ends)):
-        return [len(table) for table in declared]
-    raise BadInput(
-        "The model is no classifier. For a YOLO, pass anchors=, the number in each head."
-    )
 
 
 def _pick(edits: _Edits, traced: Trace, op: Op, rows: np.ndarray, quiet: bool, seed: int) -> None:
@@ -218,7 +158,7 @@ def drop_classifier(model: M, *, size: Size = None) -> M:
     module = unwrapped(model)
     traced = trace_somehow(module, size)
     ends = heads.raw_heads(traced)
-    if len(ends) != 1 or _chain(ends[0])[1:]:
+    if len(ends) != 1 or last_chain(ends[0])[1:]:
         raise BadInput(
             f"Expected a classifier that ends in one plain layer, found {len(ends)} ends."
         )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.errors import BadInput
+from harness.errors import BadInput, one_of
 
 FILLS = ("zeros", "normal", "mean", "repeat")
 NOISE = 0.001
@@ -17,8 +17,7 @@ def refit_kernel(
 ) -> np.ndarray:
     """A first convolution's kernel for `count` input channels, after picking those in `order`."""
     old = kernel.shape[1]
-    if fill not in FILLS:
-        raise BadInput(f"Expected a fill from {', '.join(FILLS)}, found {fill!r}.")
+    one_of("fill", fill, FILLS)
     if order is not None and not (order and all(0 <= i < old for i in order)):
         raise BadInput(f"Expected channel numbers below {old}, found {list(order)}.")
     kernel = kernel if order is None else kernel[:, list(order)]
@@ -58,6 +57,12 @@ def plan_classes(
     if not max(1, len(keep)) <= count <= MAX_COUNT:
         raise BadInput(f"Expected {max(1, len(keep))} to {MAX_COUNT:,} classes, found {count}.")
     return [*keep, *[-1] * (count - len(keep))]
+
+
+def plan_names(plan: list[int], old: Sequence[str], new: Sequence[str] = ()) -> list[str]:
+    fresh = iter(new)
+    names = (next(fresh, "") if i < 0 else old[i] if old else "" for i in plan)
+    return [name or f"class {number}" for number, name in enumerate(names)]
 
 
 def head_rows(plan: list[int], old: int, anchors: int, fixed: int) -> np.ndarray:

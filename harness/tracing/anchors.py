@@ -1,5 +1,6 @@
 """Where an export's anchors come from: the options, the model's own decoding, or its attributes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,12 +8,33 @@ import numpy as np
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
 from harness.tracing.emit import Heads
-from harness.tracing.heads import declared_anchors, find_decoder
+from harness.tracing.heads import declared_anchors, find_decoder, raw_heads
 from harness.tracing.model import Model
 from harness.tracing.record import Trace, Value
 
 
-def find_heads(
+def find_ends(
+    model: Model,
+    trace: Trace,
+    anchors: Sequence[float],
+    masks: Sequence[Sequence[int]],
+    decode: str | None,
+    scale: float | None,
+) -> tuple[list[Value], Heads | None, str]:
+    """Where to cut the graph, any [yolo] sections to put there, and how they were found."""
+    ends = raw_heads(trace)
+    if found := _find_heads(model, trace, ends, anchors, masks, decode, scale):
+        return ends, *found
+    if len(trace.outputs) != 1 or decode or scale:
+        raise BadInput(
+            f"Found no anchors for the model's {len(trace.outputs)} outputs. For a YOLO, pass "
+            "--anchors. Any other model has to return one tensor."
+        )
+    is_map = math.prod(trace.outputs[0].shape[2:]) > 1
+    return trace.outputs, None, "The output is a map. For a YOLO head, pass --anchors." * is_map
+
+
+def _find_heads(
     model: Model,
     trace: Trace,
     ends: list[Value],
@@ -38,7 +60,7 @@ def find_heads(
         if len(chosen) != len(ends) or not valid:
             raise BadInput(
                 f"Expected pairs of numbers in --anchors and a mask for each of {len(ends)} heads, "
-                f"found {len(anchors)} numbers and the masks {chosen}. Correct --anchors or --masks."
+                f"found {len(anchors)} numbers and the masks {chosen}. Correct them, or --masks."
             )
         given = [Decoding(table[mask], scale, v5) for mask in chosen]
         if decoder and decoder.heads and not decode:
@@ -55,7 +77,7 @@ def find_heads(
 
 
 def _by_size(table: np.ndarray, ends: list[Value]) -> list[list[int]]:
-    """Darknet's custom: anchors are listed from small to large, and the finest grid takes the first."""
+    """As in darknet's own cfgs, the finest grid takes the smallest anchors."""
     if not ends or not table.size or len(table) % len(ends):
         return []
     finest_first = sorted(ends, key=lambda end: -end.shape[-1])

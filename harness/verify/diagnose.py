@@ -17,6 +17,7 @@ from harness.formats.weights import WeightsFile
 from harness.reference.module import Darknet
 from harness.verify.compare import BadLayer, layer_error
 from harness.verify.faults import first_fault
+from harness.verify.tally import Tally
 
 
 def file_fault(file: WeightsFile, net: Network, params: Mapping[int, Params]) -> Difference | None:
@@ -115,3 +116,17 @@ def _evidence(bad: BadLayer, tolerance: float) -> str:
         f"{count} of {len(gaps)} channels differ; the worst value, in channel {channel}, is "
         f"{found[channel, cell]:.6g} where PyTorch has {expected[channel, cell]:.6g}."
     )
+
+
+def explain_boxes(net: Network, tally: Tally, fork: str, own_decoder: bool) -> Difference:
+    """For boxes that differ although no layer does."""
+    if not tally.errors:
+        message = f"The boxes differ, and {TITLES[fork]} gave no layers to show where that begins."
+        return Difference("unknown", None, message, "Check the same files with --engine auto.")
+    if tally.candidates_differ and own_decoder:
+        message = f"{net.heads[0].place()}: every layer agrees, but the model decodes other boxes."
+        fix = "Check anchors, mask, scale_x_y and new_coords."
+        return Difference("box-decoding", net.heads[0].index, message, fix)
+    step = "decodes" if tally.candidates_differ else "suppresses"
+    message = f"Every layer agrees, so this is the doing of {TITLES[fork]}: it {step} other boxes."
+    return Difference("engine", None, message, "Deploy on another engine.")

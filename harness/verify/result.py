@@ -46,19 +46,19 @@ class Result:
     reference: str  # model or cfg
     tolerance: float
     threshold: float
-    cause: str | None = None
-    first_bad_layer: int | None = None
-    message: str = ""
-    fix: str = ""
-    smallest_tolerance: float | None = None  # that would have passed; None if none would
-    boxes_matched: int = 0
-    evidence: str = ""
-    audit: str = "not-needed"
-    notes: list[str] = field(default_factory=list)
-    images: list[ImageResult] = field(default_factory=list)
-    layers: list[LayerResult] = field(default_factory=list)
-    files: dict[str, dict[str, str]] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
+    cause: str | None
+    first_bad_layer: int | None
+    message: str
+    fix: str
+    smallest_tolerance: float | None  # that would have passed; None if none would
+    boxes_matched: int
+    evidence: str
+    audit: str  # not-needed, confirmed, repaired, wrong or cannot-tell
+    notes: list[str]
+    images: list[ImageResult] = field(repr=False)
+    layers: list[LayerResult] = field(repr=False)
+    files: dict[str, dict[str, str]]
+    versions: dict[str, str]
 
     @property
     def passed(self) -> bool:

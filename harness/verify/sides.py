@@ -12,7 +12,8 @@ from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.reference.boxes import Candidates
 from harness.reference.module import Block, Darknet
-from harness.tracing.bind import Binding, squashes
+from harness.tracing.bind import Binding
+from harness.tracing.differences import squashes
 from harness.tracing.record import Op, run
 
 Emit = Callable[[Layer, Tensor], None]

@@ -17,12 +17,14 @@ MOST_BOXES = 100  # kept for the reports, for each image and side
 class Tally:
     names: Sequence[str]
     tolerance: float
+    images: list[ImageResult] = field(default_factory=list)
     errors: dict[int, float] = field(default_factory=dict)
     bad: BadLayer | None = None
     needed: float = 0.0
     candidates_differ: bool = False
     boxes_differ: bool = False
-    varied: bool = False  # a network without boxes gave an output that is not constant
+    proven: bool = False  # some box matched, or an output without boxes was not constant
+    weak: int = 0  # candidates that were compared below the threshold
     best: tuple[str, np.ndarray] = ("", np.zeros(1))  # the image with the strongest candidates
 
     def add(self, outcome: Outcome, image: ImageResult, placement: Placement) -> None:
@@ -40,10 +42,11 @@ class Tally:
         image.unmatched = outcome.unmatched
         image.candidates_matched = outcome.before.matched if outcome.before else 0
         image.boxes_matched = outcome.after.matched if outcome.after else 0
+        self.proven |= bool(image.candidates_matched or image.boxes_matched)
         if shown := outcome.after or outcome.before:
             image.torch, image.darknet = self._boxes(shown, placement)
         if outcome.outputs:
-            self.varied |= bool(np.ptp(outcome.outputs[0]) > 0 or (len(outcome.outputs[0]) == 1))
+            self.proven |= bool(np.ptp(outcome.outputs[0]) > 0 or (len(outcome.outputs[0]) == 1))
             tops = [np.argsort(-y, kind="stable")[:5].tolist() for y in outcome.outputs]
             image.torch, image.darknet = (
                 [Box(i, self._name(i), float(y[i]), (), image.agrees or i in other) for i in top]

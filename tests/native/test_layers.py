@@ -9,8 +9,10 @@ from hypothesis import given
 
 import harness
 from harness.formats.network import read_network
+from harness.formats.weights import HEADER, WeightsFile
 from tests.support.common import ASTRONAUT, cfg_file, passed
 from tests.support.networks import fixed, random_network
+from tests.support.planted import IN_A_LAYER
 from tests.support.seeded import resized, seeded_checkpoint
 
 
@@ -75,3 +77,14 @@ def test_a_key_that_this_darknet_ignores_is_refused(shared):
     stem = shared / "models/mobilenetv2-yolo-fastest/MobileNetV2-YOLO-Fastest-voc"
     with pytest.raises(harness.BadInput, match=r"layer \d+ .* ignores scale_x_y.* --darknet PATH"):
         harness.check(f"{stem}.weights", cfg=f"{stem}.cfg")
+
+
+@pytest.mark.parametrize("name", ["HWIO", "beta and gamma swapped"])
+def test_a_scrambled_file_on_its_own(here, golden, name):
+    cause, _, change = IN_A_LAYER[name]
+    net, file = read_network(golden.cfg), WeightsFile(golden.weights)
+    layers = (change(a) if "gamma" in a else a for a in map(file.arrays, net.weighted))
+    Path("bad.weights").write_bytes(
+        HEADER + b"".join(a.tobytes() for x in layers for a in x.values())
+    )
+    assert harness.check("bad.weights", cfg=golden.cfg, images=ASTRONAUT).cause == cause

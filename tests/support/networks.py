@@ -104,7 +104,8 @@ def random_network(draw, fork=P):
         back, activation = -draw(st.integers(1, 4)), f"activation={draw(st.sampled_from(smooth))}"
         choices = [
             f"[convolutional] filters={2 * draw(small)} {window} padding={draw(small) - 1} "
-            f"groups={draw(st.integers(1, 2))} batch_normalize={draw(st.integers(0, 1))} {activation}",
+            f"groups={draw(st.integers(1, 2))} {activation} "
+            f"batch_normalize={draw(st.integers(0, 1))}",
             f"[maxpool] {window}",
             f"[maxpool] {window} padding={draw(small) - 1}",
             f"[route] layers=-1,{back}",

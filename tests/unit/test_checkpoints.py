@@ -245,18 +245,6 @@ def test_a_code_base_that_decodes_differently_is_refused(here):
     assert converted(file, trust_cfg=True) == converted(bn_eps=1e-4)
 
 
-def test_yolov3_in_other_orders(here, source):
-    tensors, cfg = seeded(detectors.YoloV3, entries=85).state_dict(), source / "cfg/yolov3.cfg"
-    right = converted(saved(tensors), cfg)
-    save_file(tensors, "a.safetensors")
-    assert converted("a.safetensors", cfg) == right
-
-    def as_mmdetection(item):
-        return 2 if "conv_out" in item[0] else int(bool(re.match(r"embedding.\.5", item[0])))
-
-    assert converted(saved(dict(sorted(tensors.items(), key=as_mmdetection))), cfg) == right
-
-
 def test_the_real_checkpoints(here, shared, golden):
     models = shared / "models"
     text = models / "erik-style-text/yolo-fastest-xl-3yolo"

@@ -182,3 +182,10 @@ def test_into_another_network(here):
     ).initialised == [0]
     with pytest.raises(BadInput, match=r"layer 0 .* other shapes"):
         harness.adapt(CHECKPOINT, cfg=CFG, into="grey.cfg", output="b")
+
+
+def test_the_names_that_were_read_are_not_overwritten(here):
+    Path("old.cfg").write_text(CFG.read_text())
+    Path("new.names").write_text("a\nb\nc\n")
+    with pytest.raises(BadInput, match="also an input"):
+        harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=[0], output="new")
