@@ -12,7 +12,8 @@ EXAMPLES = captcha lsd super art tag cifar go rnn segmenter regressor classifier
            detector nightmare instance-segmenter darknet
 OBJECTS = tap.o $(EXAMPLES:%=source/examples/%.o) \
           $(patsubst %.c,%.o,$(filter-out %/compare.c,$(wildcard source/src/*.c)))
-WRAPPED = network_predict do_nms_sort draw_detections load_image_color load_alphabet save_image
+WRAPPED = network_predict do_nms_sort draw_detections load_image_color letterbox_image \
+          load_alphabet save_image
 
 ifneq ($(STOCK),1)
 OBJECTS += fast.o

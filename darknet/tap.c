@@ -132,6 +132,13 @@ image __wrap_load_image_color(char *path, int w, int h)
     return im;
 }
 
+/* The image already has the network's size. Darknet's resize divides by zero if a side is 1. */
+image __real_letterbox_image(image im, int w, int h);
+image __wrap_letterbox_image(image im, int w, int h)
+{
+    return out && (w == 1 || h == 1) ? copy_image(im) : __real_letterbox_image(im, w, h);
+}
+
 /* Nothing is drawn, so no glyphs are needed and no class name can overrun them. */
 image **__real_load_alphabet(void);
 image **__wrap_load_alphabet(void) { return out ? NULL : __real_load_alphabet(); }

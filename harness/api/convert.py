@@ -68,6 +68,10 @@ def convert(
         raise BadInput("--template is for the way back from .weights. Leave it out.")
     found = read_source(source, net, options, streaming=True)
     found.require_agreement()
+    if found.binding:
+        from harness.verify.rehearse import rehearse
+
+        rehearse(net, found.binding)
     with atomic(output) as file:
         write_weights(file, _one_at_a_time(net, found), found.params, verbatim)
     return Conversion(

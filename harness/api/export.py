@@ -29,6 +29,7 @@ from harness.tracing.anchors import find_ends
 from harness.tracing.emit import write_cfg
 from harness.tracing.record import trace
 from harness.verify.compare import TOLERANCE
+from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
 from harness.verify.staging import stage_images
 from harness.verify.verdict import verify
@@ -87,6 +88,8 @@ def export(
         engine = _engine(settings, net) if validate else "Validation was turned off."
         if isinstance(engine, str):
             source.require_agreement()
+            assert source.binding
+            rehearse(net, source.binding)
             done.notes.append(
                 f"UNVALIDATED: no engine ran this export. {engine} To validate it, run "
                 f"`darknet-harness check` with the same checkpoint and --model, --cfg {files[0]} "

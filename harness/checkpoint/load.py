@@ -16,7 +16,7 @@ from harness.errors import BadInput
 from harness.files import StrPath, existing
 from harness.memory import unmap
 
-MAX_ITEMS, MAX_DEPTH = 200_000, 40
+MAX_ITEMS, MAX_DEPTH = 1_000_000, 40
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
@@ -84,7 +84,7 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
         if isinstance(thing, Tensor):
             tensors[key] = thing
             entries |= {owner: None} if thing.ndim > 1 else {}
-        else:
+        elif thing is not None:
             modules[key] = thing
     chosen = _choose(file, list(entries)) if entry is None else entry.strip(".")
     prefix = f"{chosen}." if chosen else ""
@@ -121,9 +121,6 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple[str, str, Any]]:
     """Each tensor and module, with the entry that it belongs to and its dotted path."""
     items = attributes(thing)
-    if depth > MAX_DEPTH:
-        yield "", "." * depth, thing
-        return
     if isinstance(thing, StandIn) and "_modules" in items:
         model = key if model is None else model
         yield model, key, thing
@@ -137,7 +134,8 @@ def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple
     elif depth > 4:  # past any wrapper that is in use
         return
     for name, value in items.items():
-        if isinstance(name, str):  # an optimiser's state is keyed by numbers
+        yield "", key, None  # so that the limits count everything
+        if name and isinstance(name, str):  # an optimiser's state is keyed by numbers
             path = f"{key}.{name}" if key else name
             if isinstance(value, Tensor):
                 yield key if model is None else model, path, value

@@ -121,10 +121,13 @@ def pair(parts: list[Unit]) -> list[Unit]:
     norms = {i: part for i, part in enumerate(parts) if part.normalised}
     owner = {i - 1: norm for i, norm in norms.items() if i and fits(parts[i - 1], norm)}
     if len(owner) < len(norms):
-        owner = {}
+        owner, family = {}, defaultdict(list)
+        for j, part in enumerate(parts):
+            family[part.name.rpartition(".")[0]].append(j)
         for i, norm in norms.items():
-            free = [j for j, part in enumerate(parts) if fits(part, norm) and j not in owner]
-            if free:
+            groups = family[norm.name.rpartition(".")[0]], range(len(parts))
+            options = ([j for j in js if fits(parts[j], norm) and j not in owner] for js in groups)
+            if free := next(filter(None, options), None):
                 owner[max(free, key=lambda j: _kinship(parts[j].name, norm.name, i - j))] = norm
     taken = set(owner.values())
     return [p.joined(owner[i]) if i in owner else p for i, p in enumerate(parts) if p not in taken]

@@ -19,6 +19,14 @@ def simplified(op: Op) -> Op:
                 return replace(op, name="mish", args={"self": x})
         # A gate that is expanded first would broadcast just the same.
         return replace(op, args={k: _applied(v, "expand") or v for k, v in op.args.items()})
+    if op.name == "mean" and (x := _applied(op.args["self"], "mean")) and len(x.shape) == 4:
+        first, second = op.args["self"].op.args, op.args
+        dims = [*(first.get("dim") or ()), *(second.get("dim") or ())]
+        last = 3 if first.get("keepdim") else 2
+        if len(dims) == 2 and dims[0] in (3, -1) and dims[1] % (last + 1) == 2:
+            return replace(op, args={"self": x, "dim": [2, 3]})
+    if op.name == "amax" and sorted(axis % 4 for axis in op.args["dim"]) == [2, 3]:
+        return replace(op, name="adaptive_max_pool2d", args={"self": op.args["self"]})
     if (key := _WINDOWED.get(op.name)) and isinstance(op.args[key], Value):
         pad = op.args[key].op
         fill = {"constant_pad_nd": pad.args.get("value"), "replication_pad2d": -math.inf}

@@ -93,7 +93,8 @@ def _foreign(low: _Lowering, op: Op, value: Value) -> Node:
         # In an activation's place, so that a cfg can be told at which layer it differs.
         node.options["activation"], node.activator = f"torch's {op.name}", op
         return node
-    return Node("foreign", sources, as_shape(value.shape), op, {"what": op.name})
+    what = "transposed " * bool(op.args.get("transposed")) + op.name
+    return Node("foreign", sources, as_shape(value.shape), op, {"what": what})
 
 
 def _convolution(low: _Lowering, op: Op, value: Value) -> Node | None:

@@ -117,7 +117,7 @@ class _Matcher:
 
         error = Mismatch(
             f"{self.layer(theirs).place()}: the cfg has {told(theirs, True)} where the model has "
-            f"{told(ours, False)}, at {ours.origin.place() or 'its input'}{why}. Use this "
+            f"{told(ours, False)}, at {ours.origin.place()}{why}. Use this "
             "model's own cfg, or write one with `export`."
         )
         error.progress = len(self.match.nodes)

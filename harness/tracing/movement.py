@@ -49,7 +49,7 @@ def moved(source: Node, value: Value) -> Node:
     if np.array_equal(index.ravel(), np.arange(math.prod(source.shape))):
         return source
     index = index[0] if index.ndim == 4 and len(index) == 1 else index.reshape(-1, 1, 1)
-    node = _as_layer(source, step.op, index)
+    node = _as_layer(source, step.op, index) if index.size else None
     if node is None or node.shape != index.shape:
         what = {"what": f"this rearrangement (ending in {step.op.name})"}
         node = Node("foreign", [source], index.shape, step.op, what)

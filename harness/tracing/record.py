@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -38,7 +39,7 @@ class Op:
         return [item for item in items if isinstance(item, Value)]
 
     def place(self) -> str:
-        return f"{self.module or 'forward'} ({self.source})" if self.source else self.module
+        return (self.module or "forward") + f" ({self.source})" * bool(self.source)
 
 
 @dataclass(eq=False)
@@ -92,7 +93,8 @@ class _Recorder(TorchDispatchMode):
         op = Op(len(self.ops), name.removesuffix("_"), {k: self.value(v) for k, v in named.items()})
         if not op.inputs:
             return func(*args, **kwargs)
-        if self.dry and name == "convolution":  # an empty batch gives the shape for nothing
+        # An empty batch gives the shape for nothing, though not the channels-last layout.
+        if self.dry and name == "convolution" and args[0].stride(-1) == args[1].stride(-1) == 1:
             empty = func(args[0][:0], *args[1:])
             result = empty.new_zeros(len(args[0]), *empty.shape[1:])
         else:
@@ -113,6 +115,16 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
+class _NoInferenceMode(TorchFunctionMode):
+    """Under inference mode the dispatcher would show other, coarser operations."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.is_inference_mode_enabled():
+            return func(*args, **kwargs or {})
+        with torch.inference_mode(False), torch.no_grad():
+            return func(*args, **kwargs or {})
+
+
 def _source_line() -> str:
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
@@ -123,9 +135,11 @@ def _source_line() -> str:
 
 
 def watch(model: Model, x: Tensor, recorder: _Recorder) -> list[Tensor]:
+    with torch.inference_mode(False):
+        x = x.clone()
     recorder.values[x] = Value(Op(-1, "image"), 0, tuple(x.shape))
     try:
-        with recorder, redirect_stdout(sys.stderr):
+        with recorder, _NoInferenceMode(), redirect_stdout(sys.stderr):
             return model(x)
     except HarnessError:
         raise
@@ -144,7 +158,8 @@ def run(model: Model, x: Tensor, visit: Visitor, dry: bool = False) -> list[Tens
 
 def trace(model: Model, shape: Shape) -> Trace:
     recorder = _Recorder(None, dry=True)
-    x = next(model.module.parameters(), torch.zeros(0)).new_zeros(1, *shape)
+    like = next(model.module.parameters(), torch.zeros(0))
+    x = torch.zeros(1, *shape, dtype=like.dtype, device=like.device)
     with ExitStack() as hooks:
         for name, part in model.module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):

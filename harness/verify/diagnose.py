@@ -9,7 +9,7 @@ from harness.console import listed
 from harness.engines.job import Description, Job
 from harness.formats.fit import misfit
 from harness.formats.forks import TITLES, as_read, misreadings, norm_divisor
-from harness.formats.kinds import A
+from harness.formats.kinds import A, H
 from harness.formats.layer import Difference, dims
 from harness.formats.network import Network
 from harness.formats.params import Params
@@ -76,8 +76,8 @@ def explain(
         )
     if off >= gap / 2 and about.name in ("opencv", "external"):
         fix = "Deploy on another engine, or avoid this layer."
-        if about.fork == A and layer.kind == "maxpool" and layer["stride_x"] == 1:
-            fix = "Build it with AVX=0: its AVX code gets such a pool wrong in the first 8 columns."
+        if about.fork in (A, H) and layer.kind == "maxpool" and layer["stride_x"] == 1:
+            fix = "Build it without AVX, whose code gets such a pool wrong in the first 8 columns."
         message = (
             f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
             f"the layer differently from darknet's definition. {evidence}"

@@ -32,7 +32,7 @@ def test_each_operation(here, factory):
 
 @given(
     st.lists(
-        st.sampled_from(sorted(modules.ORIGINAL.keys() - {"focus", "upsample"})),
+        st.sampled_from(sorted(modules.ORIGINAL.keys() - {"focus", "upsample", "global pools"})),
         min_size=2,
         max_size=4,
     ),
@@ -182,7 +182,7 @@ def test_real_differences_are_reported_at_their_layer(here, old, new, cause):
 
 
 def _overwrite(x):
-    x[:, :2] = 0
+    x[:, :2] += 1
     return x
 
 
@@ -203,6 +203,18 @@ def test_nothing_is_approximated(here, function, message):
     with pytest.raises(BadInput, match=rf"^1 \(.*test_export.py, line \d+\): .*{message}"):
         exported(lambda: nn.Sequential(nn.Identity(), modules.doing(function)()))
     assert not list(here.iterdir())
+
+
+def test_what_tracing_cannot_see_is_not_written(here):
+    factory = modules.doing(lambda x: x + torch.from_numpy(x.numpy().mean((2, 3), keepdims=True)))
+    assert not exported(factory).result.passed
+    with pytest.raises(BadInput, match="tracing cannot see"):
+        exported(factory, validate=False)
+    assert not list(here.iterdir())
+
+
+def test_an_input_of_one_pixel(here):
+    passed(exported(lambda: nn.Conv2d(3, 4, 1), (1, 1)))
 
 
 def test_case_12_another_target_is_named(here):

@@ -70,6 +70,15 @@ ORIGINAL = {
     "upsample": doing(
         lambda x: F.interpolate(F.max_pool2d(x, 2), x.shape[2:]) + F.dropout(x, training=False)
     ),
+    "global pools": doing(lambda x: (x.mean(3).mean(2) + x.amax((2, 3)))[..., None, None]),
+    "inference mode": doing(
+        torch.inference_mode()(lambda x: F.interpolate(F.max_pool2d(x, 2), None, 2))
+    ),
+    "channels last": doing(
+        lambda x: F.conv2d(
+            x.contiguous(memory_format=torch.channels_last), torch.ones(4, 4, 1, 1)
+        ).contiguous()
+    ),
     "size test": doing(lambda x: x.relu() if x.shape[2] > 8 else x),
 }
 NEWER = {

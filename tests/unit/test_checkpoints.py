@@ -89,6 +89,14 @@ def test_case_5_the_ema_is_chosen(here, dtype):
     assert converted(file) != converted(file, entry="model")
 
 
+def test_nesting_that_multiplies_is_refused(here):
+    nest = {}
+    for _ in range(5):
+        nest = dict.fromkeys(map(str, range(200)), nest)
+    with pytest.raises(BadInput, match="past the limit"):
+        converted(saved(nest))
+
+
 def test_several_models_need_a_choice(here):
     file = saved({"student": state(), "teacher": state()})
     with pytest.raises(BadInput, match="--entry"):

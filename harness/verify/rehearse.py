@@ -1,0 +1,33 @@
+"""Before writing a model's weights with no engine to judge them, try them in our own reference."""
+
+import torch
+from torch import Tensor
+
+from harness.errors import BadInput
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.images import find_images, fit, to_input
+from harness.tracing.bind import Binding
+from harness.verify.compare import TOLERANCE, layer_error
+from harness.verify.sides import CfgSide, ModelSide
+
+
+def rehearse(net: Network, binding: Binding) -> None:
+    """A trace misses what a model computes outside torch, in NumPy for example."""
+    x = torch.from_numpy(to_input(fit(find_images([])[0], net.shape)[0]))
+    ends = {head.sources[0] for head in net.heads} or {net.output.index}
+    ours: dict[int, Tensor] = {}
+
+    def keep(layer: Layer, y: Tensor) -> None:
+        if layer.index in ends:
+            ours[layer.index] = y.contiguous()
+
+    def compare(layer: Layer, y: Tensor) -> None:
+        if layer.index in ends and layer_error(y, ours.pop(layer.index).numpy()) > TOLERANCE:
+            raise BadInput(
+                f"{layer.place()}: the model computes something that tracing cannot see, or gives "
+                "NaN. Use only torch operations in forward. `check` shows where it begins."
+            )
+
+    CfgSide(net, binding.params).run(x, keep)
+    ModelSide(net, binding).run(x, compare)
