@@ -34,12 +34,12 @@ CFG, MODEL = "source/cfg/yolov3.cfg", "tests.support.detectors:YoloV3"
 HAND = [sys.executable, "-m", "benchmarks.by_hand"]
 
 
-def measure(command, cwd=None, stdin="", env=None):
-    """Seconds, and the peak of all its processes' resident memory together, in MiB."""
+def measure(command, memory, cwd=None, stdin="", env=None):
+    """Seconds, and with `memory` the peak of all its processes' resident memory, in MiB."""
     env, peak, done = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}), [0], threading.Event()
 
     def watch():
-        while not done.wait(0.02 if time.perf_counter() - start < 3 else 0.1):
+        while memory and not done.wait(0.02):
             with suppress(psutil.Error):
                 peak.append(sum(p.memory_info().rss for p in [child, *child.children(True)]))
 
@@ -57,8 +57,12 @@ class Table:
         self.repeat = repeat
 
     def row(self, name, command, baselines=None, repeat=None, **options):
-        runs = [measure(command, **options) for _ in range(repeat or self.repeat)]
-        seconds, memory = statistics.median(s for s, _ in runs), max(m for _, m in runs)
+        # Watching the memory takes time, so that is a run of its own unless there is only one.
+        seconds, memory = measure(command, True, **options)
+        if repeat != 1:
+            seconds = statistics.median(
+                measure(command, False, **options)[0] for _ in range(self.repeat)
+            )
         ratios = ", ".join(f"{time / seconds:.2f}× {n}" for n, time in (baselines or {}).items())
         print(f"{name:46} {seconds:7.2f} s {memory:6} MiB  {ratios}", flush=True)
         return seconds

@@ -8,6 +8,7 @@
 #include "activations.h"
 
 enum { ROW_MAJOR = 101, PLAIN = 111, TRANSPOSED = 112 }; /* from cblas.h */
+enum { STRIP = 1500 }; /* output pixels that are unfolded at once */
 
 static void (*sgemm)(int, int, int, int, int, int, float, const float *, int, const float *, int,
                      float, float *, int);
@@ -31,39 +32,69 @@ __attribute__((constructor)) static void open_blas(void)
     exit(1);
 }
 
-void __real_gemm(int, int, int, int, int, float, float *, int, float *, int, float, float *, int);
-void __wrap_gemm(int ta, int tb, int m, int n, int k, float alpha, float *a, int lda, float *b,
-                 int ldb, float beta, float *c, int ldc)
-{
-    if (!sgemm) return __real_gemm(ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
-    sgemm(ROW_MAJOR, ta ? TRANSPOSED : PLAIN, tb ? TRANSPOSED : PLAIN, m, n, k, alpha, a, lda, b,
-          ldb, beta, c, ldc);
-}
+/* A convolution's input, waiting to be unfolded into `out` as im2col.c would. */
+static struct {
+    const float *image;
+    int channels, height, width, size, stride, pad, rows, columns;
+    float *out;
+} windows;
 
-/* Fills the matrix that im2col.c fills, a row at a time instead of a pixel at a time. */
-void __wrap_im2col_cpu(const float *restrict image, int channels, int height, int width, int size,
-                       int stride, int pad, float *restrict out)
+/* Unfold the windows of the output rows from `top` up to `bottom`, a row at a time. */
+static void unfold(int top, int bottom, float *restrict out)
 {
-    int rows = (height + 2 * pad - size) / stride + 1;
-    int columns = (width + 2 * pad - size) / stride + 1;
-    for (int i = 0; i < channels * size * size; ++i) {
-        int dx = i % size - pad, dy = i / size % size - pad;
+    int size = windows.size, stride = windows.stride, columns = windows.columns;
+    for (int i = 0; i < windows.channels * size * size; ++i) {
+        const float *plane = windows.image + (size_t)(i / size / size) * windows.height * windows.width;
+        int dx = i % size - windows.pad, dy = i / size % size - windows.pad;
         int first = 0, last = columns;
         while (first < last && first * stride + dx < 0) ++first;
-        while (first < last && (last - 1) * stride + dx >= width) --last;
-        for (int row = 0; row < rows; ++row, out += columns) {
+        while (first < last && (last - 1) * stride + dx >= windows.width) --last;
+        for (int row = top; row < bottom; ++row, out += columns) {
             int y = row * stride + dy;
-            if (y < 0 || y >= height) {
+            if (y < 0 || y >= windows.height) {
                 memset(out, 0, columns * sizeof(float));
                 continue;
             }
-            const float *in = image + ((size_t)(i / size / size) * height + y) * width + dx;
+            const float *restrict in = plane + y * windows.width + dx;
             for (int x = 0; x < first; ++x) out[x] = 0;
             if (stride == 1) memcpy(out + first, in + first, (last - first) * sizeof(float));
             else for (int x = first; x < last; ++x) out[x] = in[x * stride];
             for (int x = last; x < columns; ++x) out[x] = 0;
         }
     }
+}
+
+/* Darknet calls gemm next, which then unfolds one strip at a time and so stays in the cache. */
+void __real_im2col_cpu(float *, int, int, int, int, int, int, float *);
+void __wrap_im2col_cpu(float *image, int channels, int height, int width, int size, int stride,
+                       int pad, float *out)
+{
+    if (!sgemm) return __real_im2col_cpu(image, channels, height, width, size, stride, pad, out);
+    int rows = (height + 2 * pad - size) / stride + 1;
+    int columns = (width + 2 * pad - size) / stride + 1;
+    windows = (typeof(windows)){image, channels, height, width, size, stride, pad, rows, columns, out};
+}
+
+void __real_gemm(int, int, int, int, int, float, float *, int, float *, int, float, float *, int);
+void __wrap_gemm(int ta, int tb, int m, int n, int k, float alpha, float *a, int lda, float *b,
+                 int ldb, float beta, float *c, int ldc)
+{
+    if (!sgemm) return __real_gemm(ta, tb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc);
+    float *waiting = windows.out;
+    windows.out = NULL;
+    if (waiting == b && !ta && !tb && n == windows.rows * windows.columns) {
+        for (int top = 0, step = STRIP / windows.columns + 1; top < windows.rows; top += step) {
+            int bottom = top + step < windows.rows ? top + step : windows.rows;
+            int count = (bottom - top) * windows.columns;
+            unfold(top, bottom, b);
+            sgemm(ROW_MAJOR, PLAIN, PLAIN, m, count, k, alpha, a, lda, b, count, beta,
+                  c + top * windows.columns, ldc);
+        }
+        return;
+    }
+    if (waiting) unfold(0, windows.rows, waiting); /* a local layer takes a column at a time */
+    sgemm(ROW_MAJOR, ta ? TRANSPOSED : PLAIN, tb ? TRANSPOSED : PLAIN, m, n, k, alpha, a, lda, b,
+          ldb, beta, c, ldc);
 }
 
 /* A check loads every kernel from the file, so drawing random ones first is wasted time. */

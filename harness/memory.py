@@ -1,4 +1,4 @@
-"""Two requests to the C library. Both only save time or memory, so they may come to nothing."""
+"""Requests to the C library. They only save time or memory, so they may come to nothing."""
 
 import ctypes
 import mmap
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LIBC = ctypes.CDLL(None)
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
 
 
 @contextmanager
@@ -25,6 +25,12 @@ def reusing_memory() -> Iterator[None]:
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)
         _LIBC.mallopt(_TRIM_THRESHOLD, 64 << 20)
         _LIBC.malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """Let threads reuse each other's memory. It cannot be undone, so it is for our own process."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.mallopt(_ARENA_MAX, 1)
 
 
 def unmap(address: int, size: int) -> None:

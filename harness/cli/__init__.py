@@ -9,6 +9,7 @@ import click
 from harness.cli.commands import cli
 from harness.console import say
 from harness.errors import HarnessError
+from harness.memory import share_one_heap
 
 
 def main() -> None:
@@ -18,6 +19,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Collecting torch's objects during its import, and again at exit, takes half a second.
     gc.set_threshold(200_000)
+    share_one_heap()
     try:
         code = cli(standalone_mode=False, prog_name="darknet-harness")
     except click.ClickException as error:

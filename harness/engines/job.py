@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -26,7 +27,8 @@ def cores() -> int:
     if limit := os.environ.get("OMP_NUM_THREADS", "").strip():
         return max(1, int(limit)) if limit.isdecimal() else 1
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    return max(1, len(os.sched_getaffinity(0)) // workers)
+    count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, count // workers)
 
 
 @dataclass

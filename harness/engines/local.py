@@ -43,7 +43,7 @@ class Local:
             ) as child,
         ):
             stdout = cast(BufferedReader, child.stdout)
-            with suppress(OSError):  # a larger pipe is only faster
+            with suppress(OSError, AttributeError):  # a larger pipe is only faster
                 fcntl.fcntl(stdout, fcntl.F_SETPIPE_SZ, 1 << 20)
             try:
                 yield _Process(stdout, errors)
