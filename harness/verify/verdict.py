@@ -49,6 +49,10 @@ def verify(
             if not known:
                 raise
             notes.append(f"The engine did not finish on this file. {error}")
+    if known and tally.bad and (first := tally.bad.layer).index < _position(known):
+        notes.append(
+            f"Before that, {first} differs, by {tally.errors[first.index]:.2g}. Check again after the fix."
+        )
     problem = known or _problem(engine, job, source, file, tally)
     return Result(
         verdict="fail" if problem else "pass",
@@ -127,6 +131,7 @@ def _evidence(job: Job, tally: Tally) -> str:
         weak = f"the {tally.weak} strongest candidates were compared"
         return f"{text}; no box reached {job.threshold:g}, so {weak}"
     if job.net.heads:
-        text += f"; {sum(image.boxes_matched for image in tally.images)} boxes matched"
+        after = sum(image.boxes_matched for image in tally.images)
+        text += f"; {after} box{'es' * (after != 1)} matched"
     before = sum(image.candidates_matched for image in tally.images)
     return f"{text} ({before} before suppression)" if before else text

@@ -59,4 +59,4 @@ def test_it_can_fail(here, name):
     done = cli("demo", "--weights", "bad.weights")
     assert done.returncode == 1
     assert f"FAIL: {fault.cause} at layer 0" in done.stdout
-    assert "DIFF" in done.stdout  # real darknet showed it too
+    assert "unmatched" in done.stdout  # real darknet showed it too
