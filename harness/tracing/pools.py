@@ -34,8 +34,13 @@ def pool(source: Node, op: Op, shape: Shape) -> Node | None:
         return None
     if size == (1, 1) and shape == source.shape:
         return source
-    if not is_max and size == (h, w) and shape[1:] == (1, 1) and not own_y + own_x:
-        return Node("avgpool", [source], shape, op)
+    if size == (h, w) and shape[1:] == (1, 1) and not own_y + own_x + sum(pads):
+        spare = abs(h - w)  # a square window that overhangs, and fits only once
+        whole = {"size": max(h, w) + spare, "padding": 2 * spare}
+        whole |= dict.fromkeys(("stride_y", "stride_x"), spare + 1)
+        return Node(
+            "maxpool" if is_max else "avgpool", [source], shape, op, whole if is_max else {}
+        )
     before = own_y + pads[2]
     if size[0] != size[1] or before != own_x + pads[0]:
         return None

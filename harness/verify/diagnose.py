@@ -78,6 +78,8 @@ def explain(
         fix = "Deploy on another engine, or avoid this layer."
         if about.fork in (A, H) and layer.kind == "maxpool" and layer["stride_x"] == 1:
             fix = "Build it without AVX, whose code gets such a pool wrong in the first 8 columns."
+        elif layer.options.get("activation") == "swish" and np.isnan(bad.found).any():
+            fix = "Build it with -O3: under -Ofast its swish gives NaN for inputs below about -88."
         message = (
             f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
             f"the layer differently from darknet's definition. {evidence}"

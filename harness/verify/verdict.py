@@ -51,7 +51,7 @@ def verify(
             notes.append(f"The engine did not finish on this file. {error}")
     if known and tally.bad and (first := tally.bad.layer).index < _position(known):
         notes.append(
-            f"Before that, {first} differs, by {tally.errors[first.index]:.2g}. Check again after the fix."
+            f"Before the fault, {first} already differs, by {tally.errors[first.index]:.2g}."
         )
     problem = known or _problem(engine, job, source, file, tally)
     return Result(
