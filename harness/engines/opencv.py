@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import cv2
 import numpy as np
@@ -13,10 +14,11 @@ from harness.formats.kinds import ACTIVATIONS, CV
 from harness.reference.boxes import Candidates
 
 INSTALL = 'pip install "opencv-python-headless<5" (the extra `opencv`)'
+_READ: Any = getattr(cv2.dnn, "readNetFromDarknet", None)  # gone in OpenCV 5
 
 
 def available() -> bool:
-    return hasattr(cv2.dnn, "readNetFromDarknet")
+    return _READ is not None
 
 
 class OpenCV:
@@ -47,7 +49,7 @@ def _records(job: Job) -> Iterator[Record]:
     try:
         # Fusing layers overwrites their outputs, so a second copy shows the inner ones.
         files = str(job.folder / CFG), str(job.folder / WEIGHTS)
-        deployed, unfused = (cv2.dnn.readNetFromDarknet(*files) for _ in range(2))
+        deployed, unfused = (_READ(*files) for _ in range(2))
         unfused.enableFusion(False)
         names = _last_names(list(unfused.getLayerNames()))
         ends = [layer.index for layer in job.net.heads or [job.net.output]]
