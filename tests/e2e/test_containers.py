@@ -57,7 +57,8 @@ def test_an_interrupted_run_leaves_no_container(client, image, here, number):
 
 @pytest.mark.parametrize(("action", "message"), [("kill", "stopped"), ("pause", "no output")])
 def test_a_container_that_dies_or_hangs(client, image, here, action, message):
-    with started("demo", "--engine", "docker", "--stock", "--timeout", "3", *MANY) as process:
+    timeout = 8 if action == "pause" else 600
+    with started("demo", "--engine", "docker", "--stock", "--timeout", timeout, *MANY) as process:
         (container,) = until(lambda: containers(client, image, status="running"))
         until(
             lambda: (

@@ -78,7 +78,8 @@ def test_interrupted_builds_and_then_four_cold_checks_at_once(here, private):
 )
 def test_darknet_crashes_or_hangs(here, private, number, message):
     harness.build()
-    with started("demo", *MANY, "--timeout", "3", env={"TMPDIR": private["TMPDIR"]}) as process:
+    timeout = 3 if number == signal.SIGSTOP else 600
+    with started("demo", *MANY, "--timeout", timeout, env={"TMPDIR": private["TMPDIR"]}) as process:
         os.kill(until(lambda: working_in(here / "tmp", "darknet"))[0], number)
         code, errors = finished(process)
     assert code == 3

@@ -3,6 +3,8 @@
 import resource
 import shutil
 import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -89,7 +91,10 @@ def test_an_interrupted_conversion_leaves_nothing(here, number):
         file.truncate(20 + 4 * 1024 * (4 * 13 + 27 + 12 * 9216))
 
     def writing():
-        links = [str(link.resolve()) for link in (here / f"/proc/{process.pid}/fd").iterdir()]
+        links = []
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # it was closed meanwhile
+                links.append(str(link.readlink()))
         return any(link.startswith(str(here)) and link.endswith("(deleted)") for link in links)
 
     with started("convert", "in.weights", "--cfg", cfg, "-o", "out.pth") as process:
