@@ -7,7 +7,7 @@ from typing import Any, Unpack, cast
 from harness import report as reports
 from harness.engines.choice import open_engine
 from harness.engines.folders import scratch
-from harness.engines.job import Job
+from harness.engines.job import WEIGHTS, Job
 from harness.engines.settings import EngineOptions, settle
 from harness.errors import BadInput
 from harness.files import StrPath, atomic, check_outputs, clear_errors, shipped
@@ -88,6 +88,8 @@ def check(
             source = source_of(file, net, engine.about, paths if images else ())
         elif file and (fault := file_fault(file, net, source.params)):
             source.differences.insert(0, fault)
+        if file:
+            (folder / WEIGHTS).symlink_to(file.path.absolute())
         file = file or write_scratch(job, source, verbatim)
         result = verify(engine, job, staged, source, labels, tolerance, file)
         if not weights:
@@ -100,7 +102,7 @@ def check(
 
 
 def write_scratch(job: Job, source: Source, verbatim: bool = False) -> WeightsFile:
-    with open(job.folder.parent / "converted.weights", "wb") as file:
+    with open(job.folder / WEIGHTS, "wb") as file:
         write_weights(file, job.net.weighted, source.params, verbatim)
     return WeightsFile(file.name)
 

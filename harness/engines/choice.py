@@ -1,5 +1,6 @@
 """Choose an engine that computes all of a network, and build it."""
 
+import sys
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -93,7 +94,8 @@ def build(settings: Settings, to_run: bool = False) -> Tapped:
         cuda.capability()
     tag = recipe.build_image(settings, client)
     about = replace(about, name="docker", build=f"{about.build}, image {tag}")
-    return Tapped(about, Container(client, tag, settings.cuda), "darknet", "libopenblas.so.0")
+    host = Container(client, tag, settings.cuda, is_local(client) and sys.platform == "linux")
+    return Tapped(about, host, "darknet", "libopenblas.so.0")
 
 
 def _container_engine(settings: Settings) -> "tuple[DockerClient | None, tuple[str, ...]]":

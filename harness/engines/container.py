@@ -1,20 +1,16 @@
-"""Scripts in a container. Files are copied in, so the engine may be remote or rootless."""
+"""Scripts in a container, whose engine may be remote or rootless."""
 
-import io
 import socket
-import struct
-import tarfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import docker
 import docker.errors
-from docker.types import DeviceRequest, LogConfig
-from docker.utils.socket import STDOUT
+from docker.types import DeviceRequest, LogConfig, Mount
 
+from harness.engines import transport
 from harness.engines.job import Job, Process, with_status
 from harness.errors import EngineError
 
@@ -24,7 +20,6 @@ FAILURES = (docker.errors.DockerException, OSError)  # requests' errors are OSEr
 _GUARD = (
     'exec 3<&0 </dev/null; (cat <&3; kill -9 -1) >/dev/null 2>&1 & timeout -s KILL $1 sh -c "$0"'
 )
-_WAIT = "until [ -e /tmp/job/ready ]; do sleep 0.02; done; cd /tmp/job; "
 
 
 def connect() -> docker.DockerClient:
@@ -44,44 +39,37 @@ def is_local(client: docker.DockerClient) -> bool:
     return client.api.base_url == "http+docker://localhost"
 
 
-class _Output(io.RawIOBase):
-    """A container's standard output, taken out of the stream that it shares with its errors."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        # The SDK's own reader makes four system calls for each small frame, of gigabytes.
-        connection.settimeout(None)
-        self.frames = connection.makefile("rb", 1 << 20)
-        self.left, self.errors = 0, b""  # left: of the current frame
-        self.stdout: io.BufferedReader = io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with suppress(OSError, ValueError, struct.error):  # a lost connection reads as the end
-            while not self.left:
-                stream, size = struct.unpack(">BxxxL", self.frames.read(8))
-                if stream == STDOUT:
-                    self.left = size
-                else:
-                    self.errors = (self.errors + self.frames.read(size))[-4000:]
-            count = self.frames.readinto(memoryview(buffer)[: self.left]) or 0
-            self.left -= count
-            return count
-        return 0
-
-    def log(self) -> str:
-        return self.errors.decode(errors="replace")
-
-
+@dataclass
 class Container:
-    def __init__(self, client: docker.DockerClient, image: str, cuda: bool) -> None:
-        self.client, self.image, self.cuda = client, image, cuda
+    client: docker.DockerClient
+    image: str
+    cuda: bool
+    may_share: bool = False  # the job's folder, which the script then cannot write to
 
     @contextmanager
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
+        script = with_status(script)
+        with ExitStack() as stack:
+            piped = self._share(stack, script, job) if job and self.may_share else None
+            start = transport.COPIED if job else ""
+            yield piped or stack.enter_context(self._run(start + script, job))
+
+    def _share(self, stack: ExitStack, script: str, job: Job) -> Process | None:
+        """Passing every layer through the engine's own processes doubles the time of a check."""
+        mount = Mount(transport.MOUNT, str(job.folder), "bind", read_only=True)
+        with suppress(EngineError, OSError):  # the engine may not see this machine's files
+            pipe = stack.enter_context(transport.shared(job.folder))
+            attached = stack.enter_context(self._run(transport.SHARED + script, job, [mount]))
+            if transport.connects(pipe, attached, job.timeout):
+                return transport.Piped(pipe, attached)
+        stack.close()
+        return None
+
+    @contextmanager
+    def _run(
+        self, script: str, job: Job | None, mounts: Sequence[Mount] = ()
+    ) -> Iterator[transport.Attached]:
         seconds = job.timeout * (len(job.images) + 1) if job else 60
-        script = (_WAIT if job else "") + with_status(script)
         container: Any = None
         connection: Any = None
         try:
@@ -96,6 +84,7 @@ class Container:
                     mem_limit=job.memory + self.cuda * (4 << 30) if job else "2g",
                     device_requests=[DeviceRequest(count=-1, capabilities=[["gpu"]])] * self.cuda,
                     log_config=LogConfig(type="none"),  # the layers are gigabytes
+                    mounts=list(mounts),
                     labels=[LABEL],
                     stdin_open=True,
                     auto_remove=True,
@@ -104,8 +93,8 @@ class Container:
                 attached = container.attach_socket(params=streams)
                 connection = getattr(attached, "_sock", attached)
                 container.start()
-                if job:
-                    container.put_archive("/tmp", _archive(job.folder))
+                if job and not mounts:
+                    container.put_archive("/tmp", transport.archive(job.folder))
             except FAILURES as error:
                 advice = "--cuda needs NVIDIA's Container Toolkit there." if self.cuda else ""
                 reason = getattr(error, "explanation", None) or error
@@ -113,7 +102,7 @@ class Container:
                     f"The container engine cannot run {self.image}: {reason}. "
                     + (advice or "Check the engine and the image, or use --engine native.")
                 ) from None
-            yield _Output(connection)
+            yield transport.Attached(connection)
         finally:
             if container:
                 self.client.api.timeout = 10  # the engine may be what hangs
@@ -126,22 +115,3 @@ class Container:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
                 connection.close()
-
-
-def _archive(folder: Path) -> Iterator[bytes]:
-    """A tar stream that any user can read, made without another copy of the weights."""
-    (folder / "ready").touch()
-    for path in sorted([folder, *folder.rglob("*")], key=lambda path: path.name == "ready"):
-        entry = tarfile.TarInfo(str(path.relative_to(folder.parent)))
-        entry.mode = 0o777
-        if path.is_dir():
-            entry.type = tarfile.DIRTYPE
-            yield entry.tobuf()
-            continue
-        entry.size = path.stat().st_size
-        yield entry.tobuf()
-        with path.open("rb") as file:
-            yield from iter(partial(file.read, 1 << 20), b"")
-        if padding := -entry.size % tarfile.BLOCKSIZE:
-            yield bytes(padding)
-    yield bytes(2 * tarfile.BLOCKSIZE)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedReader, IOBase
 from typing import IO, cast
 
 from harness.engines.job import Job, Process, with_status
@@ -22,6 +22,11 @@ class _Process:
     def log(self) -> str:
         start = max(0, os.fstat(self.errors.fileno()).st_size - 4000)
         return os.pread(self.errors.fileno(), 4000, start).decode(errors="replace")
+
+
+def widen(pipe: IOBase) -> None:
+    with suppress(OSError, AttributeError):  # a larger pipe is only faster
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 class Local:
@@ -43,8 +48,7 @@ class Local:
             ) as child,
         ):
             stdout = cast(BufferedReader, child.stdout)
-            with suppress(OSError, AttributeError):  # a larger pipe is only faster
-                fcntl.fcntl(stdout, fcntl.F_SETPIPE_SZ, 1 << 20)
+            widen(stdout)
             try:
                 yield _Process(stdout, errors)
             finally:

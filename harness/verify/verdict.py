@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from harness.console import progress
-from harness.engines.job import WEIGHTS, Engine, Job
+from harness.engines.job import Engine, Job
 from harness.errors import EngineError
 from harness.formats.layer import Difference
 from harness.formats.weights import WeightsFile
@@ -39,7 +39,6 @@ def verify(
     net, about, tally = job.net, engine.about, Tally(names, tolerance)
     known = min(source.differences, key=_position, default=None)
     notes = [*source.notes, *describe.engine_notes(net, about)]
-    (job.folder / WEIGHTS).symlink_to(file.path.absolute())
     with ThreadPoolExecutor(1) as pool:
         files = pool.submit(describe.files, net, source, file)
         try:

@@ -9,6 +9,7 @@ import subprocess
 import threading
 from contextlib import contextmanager, suppress
 
+import docker
 import pytest
 
 import harness
@@ -16,7 +17,7 @@ from harness.engines import recipe
 from harness.engines.container import LABEL, Container
 from harness.engines.settings import settle
 from tests.conftest import need
-from tests.support.common import SCENES, cli, passed
+from tests.support.common import CFG, CHECKPOINT, SCENES, cli, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
 from tests.support.processes import finished, started, until
 
@@ -43,6 +44,48 @@ def test_it_is_isolated(client, image):
     assert settings["Memory"] > 0
     assert not settings["Binds"]
     assert containers(client, image) == []
+
+
+@pytest.fixture
+def mounts(monkeypatch):
+    """Of each container, as it ends."""
+    seen, remove = [], docker.models.containers.Container.remove
+
+    def removing(container, **options):
+        seen.append(container.attrs["Mounts"])
+        remove(container, **options)
+
+    monkeypatch.setattr(docker.models.containers.Container, "remove", removing)
+    return seen
+
+
+def test_a_local_engine_sees_only_a_copy_and_cannot_write(engine_socket, mounts, here):
+    old = os.umask(0o077)
+    try:
+        weights = harness.convert(CHECKPOINT, cfg=CFG, output="private.weights").output
+        passed(harness.demo(engine="docker", weights=weights))
+    finally:
+        os.umask(old)
+    ((mount,),) = mounts
+    assert not mount["RW"]
+    assert "darknet-harness-scratch" in mount["Source"]
+    assert weights.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("sees", ["nothing", "another folder", "a likeness"])
+def test_a_local_engine_with_other_files(engine_socket, mounts, here, monkeypatch, sees):
+    """As a socket that is passed into a container, or an engine in a virtual machine."""
+
+    def elsewhere(target, source, *args, **options):
+        if sees == "a likeness":
+            subprocess.run(["cp", "-a", source, here / "job"], check=True)
+        elif sees == "another folder":
+            (here / "job").mkdir()
+        return docker.types.Mount(target, str(here / "job"), *args, **options)
+
+    monkeypatch.setattr("harness.engines.container.Mount", elsewhere)
+    assert passed(harness.demo(engine="docker")).engine == "docker"
+    assert mounts[-1] == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -82,6 +125,7 @@ def over_tcp(path):
         with suppress(OSError):
             while data := source.recv(1 << 16):
                 sink.sendall(data)
+        with suppress(OSError):  # also after a reset, or the engine waits for the rest of an upload
             sink.shutdown(socket.SHUT_WR)
 
     class Forward(socketserver.BaseRequestHandler):
@@ -106,11 +150,12 @@ def engine_socket(client):
     return host.removeprefix("unix://")
 
 
-def test_an_engine_over_tcp(engine_socket, monkeypatch):
+def test_an_engine_over_tcp(engine_socket, mounts, monkeypatch):
     with over_tcp(engine_socket) as (address, connections):
         monkeypatch.setenv("DOCKER_HOST", address)
         assert passed(harness.demo(engine="docker")).engine == "docker"
     assert connections
+    assert mounts == [[]]
 
 
 def test_an_engine_that_goes_away(client, image, engine_socket, here):
