@@ -146,8 +146,8 @@ def _from_checkpoint(
         shapes = net.layers[index].arrays
         arrays = {name: checkpoint.array(key) for name, key in unit.keys.items()}
         arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
+        conventions.fold_implicit(checkpoint, unit, arrays)
         params[index] = Params(arrays, keys=unit.keys)
-        conventions.fold_implicit(checkpoint, params[index])
     base = conventions.recognise(checkpoint)
     reason, other = epsilon.settle_eps(checkpoint, base, params, given_eps(options))
     basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
@@ -156,7 +156,8 @@ def _from_checkpoint(
     if mapping.movable or other or not streaming:
         source.require_finite(net.weighted)
     if mapping.movable:
-        doubt = "YOLOv7 concatenates in another order" * conventions.has_implicit(checkpoint)
+        is_v7 = any(key.endswith(".implicit") for key in checkpoint.tensors)
+        doubt = "YOLOv7 concatenates in another order" * is_v7
         _audit(source, net, mapping.movable, mapping.doubt or doubt, images)
     _note_eps(source, f"{reason}. {epsilon.effect(net, params, other)}" if other else reason)
     if not options.get("trust_cfg"):

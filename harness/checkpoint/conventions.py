@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.units import HEAD, Unit
 from harness.checkpoint.unpickle import attributes
 from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.layer import Difference
 from harness.formats.network import Network
-from harness.formats.params import Params, per_filter
+from harness.formats.params import Arrays, Params, per_filter
 
 _ACTIVATIONS = {"SiLU": "swish", "Mish": "mish", "LeakyReLU": "leaky", "ReLU": "relu"}
 _ACTIVATIONS |= {"ReLU6": "relu6", "Hardswish": "hard-swish"}
@@ -54,23 +55,14 @@ def pickled_eps(checkpoint: Checkpoint, keys: dict[str, str]) -> float | None:
     return eps if isinstance(eps, float) else None
 
 
-def has_implicit(checkpoint: Checkpoint) -> bool:
-    return any(key.endswith(".implicit") for key in checkpoint.tensors)
-
-
-def fold_implicit(checkpoint: Checkpoint, params: Params) -> None:
+def fold_implicit(checkpoint: Checkpoint, unit: Unit, a: Arrays) -> None:
     """YOLOv7's heads compute im · (W · (x + ia) + b)."""
-    match, a = re.fullmatch(r"(.*\.)?m\.(\d+)\.weight", params.key), params.arrays
-    for name in ("ia", "im") if match else ():
-        if match and (key := f"{match[1] or ''}{name}.{match[2]}.implicit") in checkpoint.tensors:
-            values = checkpoint.array(key).ravel()
-            if name == "ia":
-                a["bias"] = a["bias"] + a["kernel"].sum((2, 3)) @ values
-            else:
-                a["bias"], a["kernel"] = (
-                    a["bias"] * values,
-                    a["kernel"] * per_filter(values, a["kernel"]),
-                )
+    values = {name: checkpoint.array(key).ravel() for name, key in unit.implicit.items()}
+    if "ia" in values:
+        a["bias"] = a["bias"] + a["kernel"].reshape(unit.shape[:2]) @ values["ia"]
+    if "im" in values:
+        a["bias"] = a["bias"] * values["im"]
+        a["kernel"] = a["kernel"] * per_filter(values["im"], a["kernel"])
 
 
 def differences(
@@ -94,14 +86,10 @@ def differences(
 
 def _anchors(checkpoint: Checkpoint, index: int, feeder: str, stride: float) -> np.ndarray | None:
     """In pixels. Only the tensor is current: training may have replaced the yaml's anchors."""
-    match = re.fullmatch(r"(.*\.)?m\.(\d+)\.weight", feeder)
-    if match and (key := f"{match[1] or ''}anchors") in checkpoint.tensors:
-        table = checkpoint.tensors[key].float().numpy()
-        return (
-            table[int(match[2])] * stride
-            if table.ndim == 3 and int(match[2]) < len(table)
-            else None
-        )
+    head = HEAD.fullmatch(feeder)
+    if head and (key := f"{head[1]}anchors") in checkpoint.tensors:
+        table, number = checkpoint.tensors[key].float().numpy(), int(head[2])
+        return table[number] * stride if table.ndim == 3 and number < len(table) else None
     for key, tensor in checkpoint.tensors.items():
         if re.fullmatch(rf"module_list\.{index}\.yolo_\d+\.anchors", key) and tensor.ndim == 2:
             return tensor.float().numpy()

@@ -3,18 +3,17 @@
 import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from harness.checkpoint.load import Checkpoint, is_bookkeeping
 from harness.errors import BadInput
 from harness.formats.layer import Layer, dims
+from harness.formats.params import KERNEL_TENSORS, NORM_TENSORS
 
-_KERNEL = {"weight": "kernel", "bias": "bias"}
-_NORM = {"weight": "gamma", "bias": "beta", "running_mean": "mean", "running_var": "variance"}
-# Decoding constants, and YOLOv7's implicit layers, which conventions.py deals with.
-_ELSEWHERE = re.compile(r"(.*\.)?(anchors?(_\w+)?|strides?|grid|i[am]\.\d+\.implicit)")
+HEAD = re.compile(r"(.*\.|)m\.(\d+)\.weight")  # in YOLOv5 and its relatives
+_DECODING = re.compile(r"(.*\.)?(anchors?(_\w+)?|strides?|grid)")  # conventions.py reads these
 Signature = tuple[tuple[int, ...], bool]
 
 
@@ -23,6 +22,7 @@ class Unit:
     name: str
     keys: dict[str, str]  # by array name
     shape: tuple[int, ...]  # of the kernel, or of the only vectors that there are
+    implicit: dict[str, str] = field(default_factory=dict)  # the keys of YOLOv7's ia and im
 
     @property
     def normalised(self) -> bool:
@@ -32,7 +32,7 @@ class Unit:
         return f"{self.name} ({describe(self.shape, self.normalised)})"
 
     def joined(self, norm: "Unit") -> "Unit":
-        return Unit(self.name, self.keys | norm.keys, self.shape)
+        return replace(self, keys=self.keys | norm.keys)
 
 
 def describe(shape: tuple[int, ...], normalised: bool) -> str:
@@ -69,7 +69,7 @@ def find_parts(checkpoint: Checkpoint, ignore: list[str]) -> list[Unit]:
     shapes = {
         key: tuple(tensor.shape)
         for key, tensor in checkpoint.tensors.items()
-        if not is_bookkeeping(key) and not _ELSEWHERE.fullmatch(key)
+        if not is_bookkeeping(key) and not _DECODING.fullmatch(key)
         if not any(fnmatchcase(key, pattern) for pattern in ignore)
     }
     keys = sorted(shapes, key=natural) if was_sorted(checkpoint) else list(shapes)
@@ -78,13 +78,16 @@ def find_parts(checkpoint: Checkpoint, ignore: list[str]) -> list[Unit]:
     modules: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
         stem, _, leaf = key.rpartition(".")
-        modules[stem if leaf in _NORM else key][leaf] = key
+        modules[stem if leaf in NORM_TENSORS else key][leaf] = key
     parts = []
     for stem, leaves in modules.items():
         if {"running_mean", "running_var"} <= leaves.keys() and len(leaves) != 3:
-            found = {_NORM[leaf]: key for leaf, key in leaves.items()}
-        elif len(shapes.get(leaves.get("weight", ""), ())) > 1 and leaves.keys() <= _KERNEL.keys():
-            found = {_KERNEL[leaf]: key for leaf, key in leaves.items()}
+            found = {NORM_TENSORS[leaf]: key for leaf, key in leaves.items()}
+        elif (
+            len(shapes.get(leaves.get("weight", ""), ())) > 1
+            and leaves.keys() <= KERNEL_TENSORS.keys()
+        ):
+            found = {KERNEL_TENSORS[leaf]: key for leaf, key in leaves.items()}
         elif len(leaves) == 1:
             found = {"mix": next(iter(leaves.values()))}
         else:
@@ -93,7 +96,30 @@ def find_parts(checkpoint: Checkpoint, ignore: list[str]) -> list[Unit]:
                 f"{', '.join(leaves)}. Save the model's state_dict(), which includes its buffers."
             )
         parts.append(Unit(stem, found, shapes[found.get("kernel") or next(iter(found.values()))]))
-    return parts
+    return _with_implicit(checkpoint, parts)
+
+
+def _with_implicit(checkpoint: Checkpoint, parts: list[Unit]) -> list[Unit]:
+    """Give each head the implicit layers that fit it. Any others stay, and will find no place."""
+    named, fused = {part.name: part for part in parts}, not any(part.normalised for part in parts)
+    taken = set()
+    for part in parts:
+        head = HEAD.fullmatch(part.keys.get("kernel", ""))
+        if not head or "bias" not in part.keys or part.shape[2:] != (1, 1):
+            continue
+        for name, width in (("im", part.shape[0]), ("ia", part.shape[1])):
+            key = f"{head[1]}{name}.{head[2]}.implicit"
+            if key not in named or named[key].shape != (1, width, 1, 1):
+                continue
+            if fused:
+                raise BadInput(
+                    f"{checkpoint.path}: its batch norms are fused, so {key} may already be folded "
+                    "into its head. Convert the checkpoint from before fuse(), or if it is folded, "
+                    'put "ignore": ["*.implicit"] in a --mapping file.'
+                )
+            part.implicit[name] = key
+            taken.add(named[key])
+    return [part for part in parts if part not in taken]
 
 
 def _nameless(keys: list[str], shapes: dict[str, tuple[int, ...]]) -> list[Unit]:
@@ -107,7 +133,7 @@ def _nameless(keys: list[str], shapes: dict[str, tuple[int, ...]]) -> list[Unit]
         if len(run) % 4 == 1 and parts:
             parts[-1].keys["bias"] = run.pop(0)
         for i in range(0, len(run), 4):
-            names = _NORM.values() if len(run) >= i + 4 else ["mix"]
+            names = NORM_TENSORS.values() if len(run) >= i + 4 else ["mix"]
             parts.append(Unit(run[i], dict(zip(names, run[i:], strict=False)), shapes[run[i]]))
     return parts
 

@@ -10,6 +10,14 @@ from harness.formats.layer import Layer
 Arrays = dict[str, np.ndarray]
 DARKNET_EPS = 1e-5  # every darknet but the original on the CPU, which divides by sqrt(var) + 1e-6
 OPENCV_EPS = 1e-6
+# Our name for each tensor of PyTorch's modules, in their order.
+KERNEL_TENSORS = {"weight": "kernel", "bias": "bias"}
+NORM_TENSORS = {
+    "weight": "gamma",
+    "bias": "beta",
+    "running_mean": "mean",
+    "running_var": "variance",
+}
 
 
 @dataclass

@@ -8,18 +8,14 @@ from torch.nn import functional as F
 
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.formats.params import Params
+from harness.formats.params import KERNEL_TENSORS, NORM_TENSORS, Params
 from harness.reference.activations import ACTIVATE
 from harness.reference.operations import OPERATIONS
 
 # Each array's name in a Block's state dict.
 KEYS = {
-    "kernel": "conv.weight",
-    "bias": "conv.bias",
-    "gamma": "bn.weight",
-    "beta": "bn.bias",
-    "mean": "bn.running_mean",
-    "variance": "bn.running_var",
+    **{ours: f"conv.{theirs}" for theirs, ours in KERNEL_TENSORS.items()},
+    **{ours: f"bn.{theirs}" for theirs, ours in NORM_TENSORS.items()},
     "mix": "mix",
 }
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from harness.checkpoint.load import name_list
 from harness.errors import BadInput
+from harness.formats.params import NORM_TENSORS
 from harness.surgery import rules
 from harness.surgery.dataflow import (
     Size,
@@ -127,7 +128,6 @@ def set_classes(
 
 
 def _pick(edits: _Edits, traced: Trace, op: Op, rows: np.ndarray, quiet: bool, seed: int) -> None:
-    roles = {"weight": "gamma", "bias": "beta", "running_mean": "mean", "running_var": "variance"}
     if op.name in heads.KERNELS:
         owner, _ = edits.locate(weight_key(traced, op))
         if op.args.get("groups", 1) > 1:
@@ -142,7 +142,9 @@ def _pick(edits: _Edits, traced: Trace, op: Op, rows: np.ndarray, quiet: bool, s
         }
         neutral = "gamma" if op.name == "mul" else "mean"
         found = [
-            (*edits.locate(key), roles.get(arg, neutral)) for arg, key in stored.items() if key
+            (*edits.locate(key), NORM_TENSORS.get(arg, neutral))
+            for arg, key in stored.items()
+            if key
         ]
     for owner, name, role in found:
         array = to_array(getattr(owner, name))

@@ -22,7 +22,7 @@ from harness.formats.network import read_network
 from harness.sample.model import ShapesYolo
 from harness.source import read_source
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, converted, saved, state
+from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, saved, state
 from tests.support.seeded import photos, seeded
 
 
@@ -208,6 +208,43 @@ def test_an_already_fused_checkpoint(here):
         == "cannot-tell"
     )
     same_function()
+
+
+def with_implicit_heads(name):
+    """The demo's heads as YOLOv7 stores them, computing what they did."""
+    tensors = {k: v for k, v in state().items() if not k.startswith(("coarse.1", "fine.1"))}
+    for i, head in enumerate(("coarse", "fine")):
+        kernel, bias = state()[f"{head}.1.weight"], state()[f"{head}.1.bias"]
+        tensors[f"detect.{name}.{i}.weight"] = kernel / 2
+        tensors[f"detect.{name}.{i}.bias"] = (bias - kernel.sum((1, 2, 3)) / 4) / 2
+        tensors[f"detect.ia.{i}.implicit"] = torch.full((1, kernel.shape[1], 1, 1), 0.25)
+        tensors[f"detect.im.{i}.implicit"] = torch.full((1, len(bias), 1, 1), 2.0)
+    return tensors
+
+
+def test_implicit_layers_are_folded_in(here):
+    converted(saved(with_implicit_heads("m")))
+    same_function()
+
+
+def test_implicit_layers_without_a_known_head_are_refused(here):
+    with pytest.raises(BadInput, match=r"no place for detect\.ia\.0\.implicit"):
+        converted(saved(with_implicit_heads("heads")))
+    odd = with_implicit_heads("m") | {"detect.im.1.implicit": torch.ones(1, 3, 1, 1)}
+    with pytest.raises(BadInput, match=r"no place for detect\.im\.1\.implicit"):
+        converted(saved(odd))
+
+
+def test_implicit_layers_are_not_folded_twice(here):
+    """YOLOv7's fuse() folds them in, and leaves them in the state dict."""
+    cfg = cfg_file("[convolutional] filters=2 size=1 activation=linear")
+    plain = {"m.0.weight": torch.ones(2, 3, 1, 1), "m.0.bias": torch.ones(2)}
+    file = saved(plain | {"im.0.implicit": torch.full((1, 2, 1, 1), 2.0)})
+    Path("map.json").write_text('{"0": "m.0"}')
+    with pytest.raises(BadInput, match="already"):
+        converted(file, cfg, mapping="map.json")
+    Path("map.json").write_text('{"0": "m.0", "ignore": ["*.implicit"]}')
+    assert converted(file, cfg, mapping="map.json") == converted(saved(plain, "plain.pth"), cfg)
 
 
 def test_a_mapping_file_overrides_it_all(here):
