@@ -116,17 +116,21 @@ def headline(table, arguments):
 
 
 def in_process(table):
-    def median(function):
-        times = []
-        for _ in range(2 * table.repeat + 1):
-            Path("new.weights").unlink(missing_ok=True)
-            start = time.perf_counter()
-            function()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+    def seconds(function, *args, **options):
+        Path("new.weights").unlink(missing_ok=True)
+        start = time.perf_counter()
+        function(*args, **options)
+        return time.perf_counter() - start
 
-    theirs = median(lambda: by_hand.convert("v3.pth", "new.weights"))
-    ours = median(lambda: harness.convert("indexed.pth", cfg=CFG, output="new.weights"))
+    # In turns, because the machine's speed drifts.
+    pairs = [
+        (
+            seconds(by_hand.convert, "v3.pth", "new.weights"),
+            seconds(harness.convert, "indexed.pth", cfg=CFG, output="new.weights"),
+        )
+        for _ in range(7 * table.repeat)
+    ]
+    theirs, ours = map(statistics.median, zip(*pairs, strict=True))
     print(f"{'convert, in process':46} {ours:7.2f} s {'':10}  {theirs / ours:.2f}× script")
 
 

@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
@@ -52,8 +52,11 @@ def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | 
 
 
 @contextmanager
-def atomic(path: StrPath) -> Iterator[BinaryIO]:
-    """A file that appears under `path` only when the block ends without an error."""
+def atomic(path: StrPath, size: int = 0) -> Iterator[BinaryIO]:
+    """A file that appears under `path` only when the block ends without an error.
+
+    With its `size` known ahead, it is written faster.
+    """
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -63,6 +66,10 @@ def atomic(path: StrPath) -> Iterator[BinaryIO]:
         except (AttributeError, OSError):
             fd, named = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
         with open(fd, "wb") as file:
+            # Not over an old file: ext4 would no longer flush the new one before replacing it.
+            if size and not target.exists():
+                with suppress(AttributeError, OSError):  # writing reports a full disk
+                    os.posix_fallocate(fd, 0, size)
             yield file
             file.flush()
             if target.exists():

@@ -137,6 +137,11 @@ def to_input(pixels: np.ndarray) -> np.ndarray:
     return planes / np.float32(255) if pixels.dtype == np.uint8 else planes
 
 
+def photograph(shape: Shape) -> np.ndarray:
+    """An input for a quick trial."""
+    return to_input(fit(find_images([])[0], shape, "stretch")[0])
+
+
 def preview(path: Path, longest: int) -> np.ndarray:
     """A BGR picture to draw on."""
     pixels = decode(path)

@@ -1,6 +1,7 @@
 """PyTorch's side of a conversion: each layer's tensors, and how sure we are of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
@@ -40,6 +41,7 @@ class Source:
     differences: list[Difference] = field(default_factory=list)
     audit: str = "not-needed"
     notes: list[str] = field(default_factory=list)
+    finite: set[int] = field(default_factory=set)  # the layers that are known to be
 
     @property
     def names(self) -> list[str]:
@@ -48,9 +50,18 @@ class Source:
 
     def require_finite(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
-            if problem := flaw(self.params[layer.index]):
+            if layer.index not in self.finite and (problem := flaw(self.params[layer.index])):
                 where = self.checkpoint.path if self.checkpoint else "The model"
                 raise BadInput(f"{where}, for {layer}: {problem}. Use an earlier checkpoint.")
+            self.finite.add(layer.index)
+
+    @contextmanager
+    def streamed(self, layer: Layer) -> Iterator[None]:
+        """Check a layer before its one use, and give back its memory after."""
+        self.require_finite([layer])
+        yield
+        if self.checkpoint and not self.binding:
+            self.checkpoint.release(self.params[layer.index].keys.values())
 
     def require_agreement(self) -> None:
         if self.differences:
@@ -84,7 +95,7 @@ def read_source(
     images: Sequence[Path] = (),
     streaming: bool = False,
 ) -> Source:
-    """With `streaming` the caller must call `require_finite` on each layer as it goes."""
+    """With `streaming` the caller must use each layer inside `Source.streamed`."""
     if options.get("model") is not None:
         if options.get("mapping"):
             raise BadInput("With --model the graph decides the mapping. Leave out --mapping.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.console import listed
-from harness.errors import BadInput, one_of
+from harness.errors import BadInput, one_of, only_keywords_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
 from harness.formats import cfg as cfg_text
 from harness.formats.fit import read_params
@@ -101,8 +101,9 @@ def _read(
         if given := [name for name, value in options.items() if value]:
             raise BadInput(f"{path}: {listed(given)} applies only to a checkpoint. Leave it out.")
         return read_params(WeightsFile(path), net, partial=True), [], []
-    from harness.source import read_source
+    from harness.source import SourceOptions, read_source
 
+    only_keywords_of(SourceOptions, options)
     source = read_source(path, net, options)
     source.require_agreement()
     params = {x.index: Params(stored(x, source.params[x.index])) for x in net.weighted}

@@ -1,7 +1,6 @@
 """`convert` and `load`: from a checkpoint to darknet's weights, and back."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -10,18 +9,16 @@ import numpy as np
 from torch import nn
 
 from harness.console import listed
-from harness.errors import BadInput
+from harness.errors import BadInput, only_keywords_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors
 from harness.formats.fit import read_params
 from harness.formats.forks import portability, runs_on
-from harness.formats.layer import Layer
 from harness.formats.network import Network, read_network
 from harness.formats.params import Params, initial
 from harness.formats.sniff import CHECKPOINTS, is_checkpoint
-from harness.formats.weights import WeightsFile, write_weights
-from harness.memory import reusing_memory
+from harness.formats.weights import HEADER, WeightsFile, write_weights
 from harness.reference.module import Darknet
-from harness.source import Source, SourceOptions, read_source
+from harness.source import SourceOptions, read_source
 
 
 @dataclass
@@ -34,7 +31,6 @@ class Conversion:
 
 
 @clear_errors
-@reusing_memory()
 def convert(
     source: StrPath | None,
     *,
@@ -48,8 +44,7 @@ def convert(
 
     On the way back, `model` or a `template` checkpoint supplies the key names.
     """
-    if unknown := options.keys() - SourceOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    only_keywords_of(SourceOptions, options)
     net, suffix = read_network(cfg), Path(output).suffix.lower()
     check_outputs([output], [source, cfg, template, options.get("mapping")])
     forward = source is None or is_checkpoint(source)
@@ -60,9 +55,8 @@ def convert(
         from harness.api.back import write_checkpoint
 
         params = read_params(WeightsFile(source), net, partial=True)
-        notes = write_checkpoint(net, params, output, template, verbatim, options) + _left_out(
-            net, params
-        )
+        notes = write_checkpoint(net, params, output, template, verbatim, options)
+        notes += _left_out(net, params)
         return Conversion(Path(output), list(params), runs_on(net), "not-needed", notes)
     if template:
         raise BadInput("--template is for the way back from .weights. Leave it out.")
@@ -72,23 +66,10 @@ def convert(
         from harness.verify.rehearse import rehearse
 
         rehearse(net, found.binding)
-    with atomic(output) as file:
-        write_weights(file, _one_at_a_time(net, found), found.params, verbatim)
-    return Conversion(
-        Path(output),
-        list(found.params),
-        runs_on(net),
-        found.audit,
-        [*found.notes, *portability(net)],
-    )
-
-
-def _one_at_a_time(net: Network, source: Source) -> Iterator[Layer]:
-    for layer in net.weighted:
-        source.require_finite([layer])
-        yield layer
-        if source.checkpoint and not source.binding:
-            source.checkpoint.release(source.params[layer.index].keys.values())
+    with atomic(output, len(HEADER) + 4 * net.floats) as file:
+        write_weights(file, net.weighted, found.params, verbatim, found.streamed)
+    forks, notes = portability(net)
+    return Conversion(Path(output), list(found.params), forks, found.audit, found.notes + notes)
 
 
 def _left_out(net: Network, params: dict[int, Params]) -> list[str]:

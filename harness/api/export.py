@@ -16,7 +16,7 @@ from harness.engines.settings import Settings, settle
 from harness.errors import BadInput, EngineError, one_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
 from harness.formats import cfg
-from harness.formats.forks import portability, runs_on
+from harness.formats.forks import portability
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import dims
 from harness.formats.names import dump_names, read_names
@@ -79,9 +79,10 @@ def export(
     ends, heads, how = find_ends(model, traced, anchors, masks, decode, scale_xy)
     net = write_cfg(traced, ends, heads, target, str(files[0]))
     source = from_model(model, loaded, net, given_eps(options), traced)
-    source.notes += [*filter(None, [how]), *portability(net)]
+    forks, notes = portability(net)
+    source.notes += [*filter(None, [how]), *notes]
     labels = read_names(names, net.classes) if names else source.names
-    done = Export(files[0], files[1], runs_on(net), list(source.notes), None)
+    done = Export(files[0], files[1], forks, list(source.notes), None)
     with scratch() as folder, ExitStack() as outputs:
         job = Job(folder, net, settings.timeout)
         staged, file = stage_images(job, paths, "letterbox"), write_scratch(job, source)

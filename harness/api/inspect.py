@@ -37,7 +37,7 @@ def _layers(kind: str, net: Network, header: int) -> Inspection:
         return str(layer.index), str(layer.line()), layer.kind, dims(layer.shape), offset, arrays
 
     size = f"{len(net.layers)} layers on {dims(net.shape)}, with {net.floats:,} weights in "
-    notes = [f"{size}{header + 4 * net.floats:,} bytes.", *portability(net)]
+    notes = [f"{size}{header + 4 * net.floats:,} bytes.", *portability(net)[1]]
     return Inspection(
         kind,
         ("layer", "line", "kind", "output", "byte", "arrays"),

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,15 +10,14 @@ import numpy as np
 
 from harness.checkpoint.statistics import Bench
 from harness.console import listed
-from harness.errors import BadInput
-from harness.formats import cfg
 from harness.formats.forks import spell
 from harness.formats.layer import IMAGE, Difference, Layer
-from harness.formats.network import Network, parse_network
+from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import find_images, fit, to_input
+from harness.memory import reusing_memory
 
-SIDE, IMAGES = 224, 5
+IMAGES = 5
 SUSPECT = 0.15  # a misfit above this starts a search for something better
 FITS = 0.35  # correct layers stay below this even on another kind of image
 PATIENCE = 6  # searches that may come to nothing
@@ -33,6 +31,7 @@ class Audit:
     problem: Difference | None = None
 
 
+@reusing_memory()
 def audit(
     net: Network, params: Mapping[int, Params], movable: Sequence[int], images: Sequence[Path] = ()
 ) -> Audit:
@@ -54,18 +53,6 @@ def audit(
         if not _improve(bench, net.layers[suspect], movable):
             tried.add(suspect)
     return _verdict(bench, params, movable)
-
-
-def smaller(net: Network) -> Network:
-    """The same network on a small input, if it can take one."""
-    sizes = {
-        key: min(side, SIDE) for key, side in zip(("height", "width"), net.shape[1:], strict=True)
-    }
-    with suppress(BadInput):
-        small = parse_network(cfg.edit(net.text, [(net.section, sizes)]), net.file)
-        if [layer.arrays for layer in small.layers] == [layer.arrays for layer in net.layers]:
-            return small
-    return net
 
 
 def _feeders(bench: Bench, layer: Layer) -> list[Layer]:

@@ -6,8 +6,9 @@ import torch
 
 from harness.checkpoint.conventions import CodeBase, pickled_eps
 from harness.checkpoint.load import Checkpoint
-from harness.formats.network import Network
+from harness.formats.network import Network, smaller
 from harness.formats.params import Params
+from harness.memory import reusing_memory
 
 _UNKNOWN = CodeBase("", 1e-5, 1e-3)
 
@@ -27,18 +28,18 @@ def settle_eps(
     return f"as in {base.name}" if base else "PyTorch's default", known.other_eps
 
 
+@reusing_memory()
 def effect(net: Network, params: dict[int, Params], other: float) -> str:
     """How far the other epsilon would move the outputs on a photograph."""
     norms = [p for p in params.values() if p.normalised]
     if all(abs(other - p.eps) < 1e-4 * p.arrays["variance"].min() for p in norms):
         return f"{other:g} would make no difference"
-    from harness.checkpoint.audit import smaller
-    from harness.images import find_images, fit, to_input
+    from harness.images import photograph
     from harness.reference.boxes import decode
     from harness.reference.module import Darknet
 
     net = smaller(net)
-    x = torch.from_numpy(to_input(fit(find_images([])[0], net.shape, "stretch")[0]))
+    x = torch.from_numpy(photograph(net.shape))
     sides = (
         Darknet(net, p).outputs(x)
         for p in (params, {i: replace(p, eps=other) for i, p in params.items()})

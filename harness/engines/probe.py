@@ -10,6 +10,8 @@ import struct
 import sys
 from typing import Any
 
+CANDIDATES, BOXES, END = -1, -2, -4  # as in records.py, which this isolated process cannot import
+
 
 class Image(c.Structure):
     _fields_ = (("w", c.c_int), ("h", c.c_int), ("c", c.c_int), ("data", c.c_void_p))
@@ -80,11 +82,11 @@ def main(path: str, fork: str, threshold: str, classes: str, layers: str, size: 
             count, limit = c.c_int(), c.c_float(float(threshold))
             arguments = (net, width, height, limit, c.c_float(0.5), None, 1, c.byref(count))
             found = call("get_network_boxes", c.POINTER(Detection), *arguments)
-            emit_boxes(-1, found, count.value)
+            emit_boxes(CANDIDATES, found, count.value)
             call("do_nms_sort", None, found, count, int(classes), c.c_float(0.45))
-            emit_boxes(-2, found, count.value)
+            emit_boxes(BOXES, found, count.value)
             call("free_detections", None, found, count)
-        emit(-4, b"")
+        emit(END, b"")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
-from harness.errors import BadInput, one_of
+from harness.errors import BadInput, one_of, only_keywords_of
 from harness.files import StrPath
 
 ENGINES = ("auto", "docker", "native", "opencv")
@@ -40,8 +40,7 @@ class Settings:
 
 def settle(options: EngineOptions) -> Settings:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    if unknown := options.keys() - EngineOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    only_keywords_of(EngineOptions, options)
     # An engine named in the call beats one named in the environment, by whichever option.
     rivals = {"engine", "darknet", "image"}
     values = {}

@@ -56,16 +56,18 @@ def misreadings(net: Network, fork: str) -> list[Difference]:
 
 
 def runs_on(net: Network) -> list[str]:
-    return [fork for fork in ALL if not misreadings(net, fork)]
+    return portability(net)[0]
 
 
-def portability(net: Network) -> list[str]:
-    """Which forks run the network, and for each of the others the first reason why not."""
-    able = [TITLES[fork] for fork in runs_on(net)]
-    lines = [f"Runs on {', '.join(able)}." if able else "No known darknet runs all of this cfg."]
-    for first, *_ in filter(None, (misreadings(net, fork) for fork in ALL)):
-        lines.append(f"Not for every fork: {first.message} {first.fix}".strip())
-    return lines
+def portability(net: Network) -> tuple[list[str], list[str]]:
+    """The forks that run the network, and notes that name them and say why the others do not."""
+    problems = {fork: misreadings(net, fork) for fork in ALL}
+    able = [fork for fork in ALL if not problems[fork]]
+    titles = ", ".join(TITLES[fork] for fork in able)
+    notes = [f"Runs on {titles}." if able else "No known darknet runs all of this cfg."]
+    for first, *_ in filter(None, problems.values()):
+        notes.append(f"Not for every fork: {first.message} {first.fix}".strip())
+    return able, notes
 
 
 def _pointwise(layer: Layer) -> bool:

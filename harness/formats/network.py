@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +92,16 @@ def parse_network(text: str, file: str = "cfg") -> Network:
         total += layer.floats + math.prod(layer.shape)
         layer.require(total <= MAX_TOTAL, "", f"the network is past {MAX_TOTAL:,} values here.")
     return Network(file, text, sections[0], shape, layers)
+
+
+def smaller(net: Network, most: int = 224) -> Network:
+    """The same network on a small input, if it can take one."""
+    size = {"height": min(net.shape[1], most), "width": min(net.shape[2], most)}
+    with suppress(BadInput):
+        small = parse_network(cfg.edit(net.text, [(net.section, size)]), net.file)
+        if [layer.arrays for layer in small.layers] == [layer.arrays for layer in net.layers]:
+            return small
+    return net
 
 
 def _workspace(layer: Layer) -> tuple[int, ...]:

@@ -117,7 +117,8 @@ def flaw(params: Params) -> str | None:
     """Name the first array that holds something no network can use."""
     for name, array in params.arrays.items():
         label = params.keys.get(name, name)
-        if not np.isfinite(array).all():
+        # The sum is twice as quick, but may overflow by itself.
+        if not math.isfinite(np.einsum("i->", array.ravel())) and not np.isfinite(array).all():
             return f"{label} holds NaN or infinity"
         if name == "variance" and array.min() + params.eps <= 0:
             return f"{label} holds the negative variance {array.min():.3g}"

@@ -2,7 +2,10 @@
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -74,10 +77,23 @@ class WeightsFile:
 
 
 def write_weights(
-    file: BinaryIO, layers: Iterable[Layer], params: Mapping[int, Params], verbatim: bool = False
+    file: BinaryIO,
+    layers: Iterable[Layer],
+    params: Mapping[int, Params],
+    verbatim: bool = False,
+    around: Callable[[Layer], AbstractContextManager[object]] = nullcontext,
 ) -> None:
+    """A network's first `layers` with weights. One is prepared while another is written."""
+    turn = threading.Lock()
+
+    def write(layer: Layer) -> None:
+        with around(layer):
+            arrays = stored(layer, params[layer.index], verbatim)
+            with turn:
+                file.seek(len(HEADER) + 4 * layer.start)
+                file.writelines(array.data for array in arrays.values())
+
     file.write(HEADER)
-    for layer in layers:
-        for array in stored(layer, params[layer.index], verbatim).values():
-            file.write(array.data)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, layers))
     file.flush()
