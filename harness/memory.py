@@ -39,9 +39,7 @@ def share_one_heap() -> None:
 
 def unmap(address: int, size: int) -> None:
     """Drop pages that are mapped from a file. They come back from it if they are read again."""
-    start, end = (
-        address + -address % mmap.PAGESIZE,
-        (address + size) // mmap.PAGESIZE * mmap.PAGESIZE,
-    )
+    start = address + -address % mmap.PAGESIZE
+    end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     if end > start:
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

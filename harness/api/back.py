@@ -59,9 +59,8 @@ def _under_their_keys(
     net: Network, params: dict[int, Params], source: Source, verbatim: bool
 ) -> dict[str, Tensor]:
     binding, checkpoint = source.binding, source.checkpoint
-    state = dict(
-        binding.model.module.state_dict() if binding else checkpoint.tensors if checkpoint else {}
-    )
+    stored = checkpoint.tensors if checkpoint else {}
+    state = dict(binding.model.module.state_dict() if binding else stored)
     for index, found in params.items():
         layer, own = net.layers[index], source.params[index]
         if binding and (binding.nodes[index].altered or not own.keys):

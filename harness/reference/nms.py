@@ -52,10 +52,8 @@ def suppress(
                 continue
             overlap = iou(boxes[i], boxes, power)
             overlap[i] = 0
-            touching, tied = (
-                overlap > limit - slack,
-                np.abs(scores - scores[i]) <= slack * scores[i],
-            )
+            touching = overlap > limit - slack
+            tied = np.abs(scores - scores[i]) <= slack * scores[i]
             if slack and (touching & tied & (state != DROPPED)).any():
                 state[i] = UNSURE
             later = np.arange(len(members)) > i

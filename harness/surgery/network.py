@@ -54,10 +54,8 @@ def set_channels(
         layer.require(layer.index in params, "", "the source has no weights for this first layer.")
         old = params[layer.index]
         kernel = rules.refit_kernel(old.arrays["kernel"], count, fill, order, seed)
-        changed[layer.index], count = (
-            replace(old, arrays=old.arrays | {"kernel": kernel}),
-            kernel.shape[1],
-        )
+        changed[layer.index] = replace(old, arrays=old.arrays | {"kernel": kernel})
+        count = kernel.shape[1]
     return _edited(net, [(net.section, {"channels": count or net.shape[0]})], firsts), changed
 
 

@@ -77,7 +77,6 @@ def pick_rows(name: str, array: np.ndarray, rows: np.ndarray, quiet: bool, seed:
     if name == "kernel" and not quiet:
         result[new] = np.random.default_rng(seed).normal(0, 0.01, result[new].shape)
     else:
-        result[new] = {"bias": QUIET * quiet, "beta": QUIET * quiet, "gamma": 1, "variance": 1}.get(
-            name, 0
-        )
+        start = {"bias": QUIET * quiet, "beta": QUIET * quiet, "gamma": 1, "variance": 1}
+        result[new] = start.get(name, 0)
     return result

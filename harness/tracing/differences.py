@@ -83,10 +83,8 @@ def layer_differences(net: Network, layer: Layer, theirs: Node, node: Node) -> I
 def squashes(net: Network, layer: Layer, node: Node) -> bool:
     """Whether the cfg takes the sigmoid of a raw head, which the model leaves to its decoder."""
     new_coords = any(reader.options.get("new_coords") for reader in net.readers[layer.index])
-    return new_coords and (layer.options.get("activation"), node.activation) == (
-        "logistic",
-        "linear",
-    )
+    activations = layer.options.get("activation"), node.activation
+    return new_coords and activations == ("logistic", "linear")
 
 
 def head_differences(

@@ -131,10 +131,8 @@ def _batch_norm(low: _Lowering, op: Op, value: Value) -> Node | None:
     if not source or len(op.inputs) > 1 or a.get("training"):
         return None
     ones = torch.ones(source.shape[0])
-    gamma, beta = (
-        (ones if a["weight"] is None else a["weight"]),
-        (ones * 0 if a["bias"] is None else a["bias"]),
-    )
+    gamma = ones if a["weight"] is None else a["weight"]
+    beta = ones * 0 if a["bias"] is None else a["bias"]
     norm = low.params(gamma=gamma, beta=beta, mean=a["running_mean"], variance=a["running_var"])
     norm.eps = a["eps"]
     node = low.open(a["input"])

@@ -16,11 +16,9 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
     for old in nodes:
         if old in gates and old.kind == "connected" and old.sources[0].shape[1:] == (1, 1):
             _make_convolution(old)
-        old.sources, tap, activator = (
-            [now[source] for source in old.sources],
-            old.tap,
-            old.activator,
-        )
+        old.sources = [now[source] for source in old.sources]
+        tap = old.tap
+        activator = old.activator
         activation = {
             k: old.options.pop(k) for k in ("activation", "slope", "bounds") if k in old.options
         }

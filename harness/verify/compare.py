@@ -165,10 +165,8 @@ def _boxes(outcome: Outcome, boxes: _Boxes, tolerance: float) -> None:
         # OpenCV leaves suppression to its caller.
         boxes.found[BOXES] = rows[nms.suppress(rows, 0) == nms.KEPT]
     pairings = boxes.pairings(tolerance)
-    outcome.before, outcome.after = (
-        pairings.get(CANDIDATES),
-        pairings.get(BOXES) or pairings.get(PRINTED),
-    )
+    outcome.before = pairings.get(CANDIDATES)
+    outcome.after = pairings.get(BOXES) or pairings.get(PRINTED)
     outcome.unmatched = max((p.unmatched for p in pairings.values()), default=0)
     if not any(p.matched for p in pairings.values()):
         scores = boxes.expected.scores.ravel()

@@ -60,10 +60,8 @@ def explain(
         outputs = Darknet(net, read).outputs(torch.from_numpy(job.input(bad.image)))
         simulated = next(y for x, y in outputs if x is layer)
     evidence = _evidence(bad, tolerance)
-    off, gap = (
-        layer_error(simulated, bad.found),
-        layer_error(torch.from_numpy(bad.expected), bad.found),
-    )
+    off = layer_error(simulated, bad.found)
+    gap = layer_error(torch.from_numpy(bad.expected), bad.found)
     if off < gap / 2 and (drift := gain_drift(net, read, params, layer.index)) > tolerance / 10:
         eps = listed(sorted({f"{p.eps:g}" for p in params.values() if p.normalised}))
         message = (

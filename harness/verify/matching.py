@@ -56,10 +56,7 @@ def pair(
     if len(a) and len(b) and not np.isnan(b[:, :4]).all():
         # Equal boxes lie next to each other along any line, so most pairs need no search.
         line = np.array([1, 0.618, 0.0377, 0.0233, 100, 0.0144])
-        keys, wanted = (
-            np.minimum(a, [9, 9, 9, 9, np.inf, 9]) @ line,
-            np.minimum(b, [9, 9, 9, 9, np.inf, 9]) @ line,
-        )
+        keys, wanted = (np.minimum(side, [9, 9, 9, 9, np.inf, 9]) @ line for side in (a, b))
         order = np.argsort(keys)
         near = order[
             (np.searchsorted(keys[order], wanted)[:, None] + _NEIGHBOURS).clip(0, len(a) - 1)

@@ -66,9 +66,8 @@ class Tally:
             ]
 
         shown = pairing.sure | pairing.taken
-        return convert(pairing.expected[shown], pairing.taken[shown]), convert(
-            pairing.found, pairing.partner >= 0
-        )
+        expected = convert(pairing.expected[shown], pairing.taken[shown])
+        return expected, convert(pairing.found, pairing.partner >= 0)
 
 
 def _finite(place: np.ndarray) -> tuple[float, ...]:

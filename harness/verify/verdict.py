@@ -94,10 +94,8 @@ def _run(engine: Engine, job: Job, staged: list[Staged], source: Source, tally: 
         return
     # Nothing reached the threshold, so ask the engine again for the strongest candidates.
     best = staged[job.images.index(image)]
-    again, extra = (
-        replace(job, images=[image], threshold=0.9 * float(scores[-1])),
-        replace(best.result),
-    )
+    again = replace(job, images=[image], threshold=0.9 * float(scores[-1]))
+    extra = replace(best.result)
     for outcome in compare(engine, again, side, tally.tolerance):
         tally.add(outcome, extra, best.placement)
     best.result.agrees, tally.weak = extra.agrees, extra.candidates_matched or extra.boxes_matched
