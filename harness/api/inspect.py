@@ -23,11 +23,14 @@ class Inspection:
 
 
 @clear_errors
-def inspect(file: StrPath, *, cfg: StrPath | None = None) -> Inspection:
+def inspect(file: StrPath, *, cfg: StrPath | None = None, entry: str | None = None) -> Inspection:
+    """`entry` chooses a model in a checkpoint that holds several."""
     if Path(file).suffix.lower() == ".cfg":
         return _layers("cfg", read_network(file), len(HEADER))
     net = read_network(cfg) if cfg else None
-    return _checkpoint(file, net) if is_checkpoint(file) else _weights(WeightsFile(file), net)
+    if is_checkpoint(file):
+        return _checkpoint(file, net, entry)
+    return _weights(WeightsFile(file), net)
 
 
 def _layers(kind: str, net: Network, header: int) -> Inspection:
@@ -62,15 +65,15 @@ def _weights(file: WeightsFile, net: Network | None) -> Inspection:
     return found
 
 
-def _checkpoint(path: StrPath, net: Network | None) -> Inspection:
+def _checkpoint(path: StrPath, net: Network | None, entry: str | None) -> Inspection:
     from harness.checkpoint.load import load_checkpoint
     from harness.source import read_source
 
-    checkpoint, layers = load_checkpoint(path), {}
+    checkpoint, layers = load_checkpoint(path, entry), {}
     found = Inspection("checkpoint", ("key", "shape", "type", "layer"), notes=checkpoint.notes)
     if net:
         try:
-            source = read_source(path, net, {})
+            source = read_source(path, net, {"entry": entry})
             layers = {key: str(i) for i, p in source.params.items() for key in p.keys.values()}
             source.require_agreement()
             found.notes = [*source.notes, f"It fits {net.file}."]

@@ -142,6 +142,7 @@ def adapt(**options: Any) -> int:
 @cli.command()
 @click.argument("file")
 @o.path("--cfg", help="Say whether the file fits this cfg.")
+@o.ENTRY
 def inspect(**options: Any) -> int:
     """Show what a cfg, a .weights file or a checkpoint holds."""
     found = harness.inspect(**options)

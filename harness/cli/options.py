@@ -73,11 +73,10 @@ VERBATIM = flag(
 TARGET = click.option(
     "--target", type=choice("pjreddie", "alexeyab", "hank"), help="The fork to write for."
 )
+ENTRY = click.option("--entry", metavar="NAME", help="Which model, in a checkpoint with several.")
 MODEL = group(
     click.option("--model", metavar="MODULE:FACTORY", help="Your own nn.Module."),
-    click.option(
-        "--entry", metavar="NAME", help="Which model, in a checkpoint that holds several."
-    ),
+    ENTRY,
     click.option("--bn-eps", type=float, help="The batch-norm epsilon that it was trained with."),
     click.option(
         "--mean", type=numbers, metavar="R,G,B", help="Subtracted from 0..1 before the model."

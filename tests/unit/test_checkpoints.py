@@ -22,7 +22,7 @@ from harness.formats.network import read_network
 from harness.sample.model import ShapesYolo
 from harness.source import read_source
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, saved, state
+from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted, saved, state
 from tests.support.seeded import photos, seeded
 
 
@@ -102,6 +102,9 @@ def test_several_models_need_a_choice(here):
     with pytest.raises(BadInput, match="--entry"):
         converted(file)
     assert converted(file, entry="teacher") == converted()
+    done = cli("inspect", file, "--cfg", CFG, "--entry", "teacher")
+    assert done.returncode == 0
+    assert "stem.0.0.weight" in done.stdout
 
 
 def pickled_without_its_code(model, monkeypatch):
@@ -269,6 +272,22 @@ def by_index(conv, norm):
         for i, p in reversed(params.items())
         for name, key in p.keys.items()
     }
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("key", ["0.conv_0.weight", "10.batch_norm_10.bias", "20.conv_20.weight"])
+def test_one_bad_value_stops_a_streamed_conversion(here, key, value):
+    tensors = by_index("conv_{}", "batch_norm_{}")
+    tensors[f"module_list.{key}"].view(-1)[-1] = value
+    with pytest.raises(BadInput, match=f"{key} holds NaN or infinity"):
+        converted(saved(tensors))
+    assert [path.name for path in here.iterdir()] == ["model.pth"]
+
+
+def test_values_whose_sum_overflows_are_finite(here):
+    tensors = by_index("conv_{}", "batch_norm_{}")
+    tensors["module_list.20.conv_20.weight"].fill_(3e38)
+    assert converted(saved(tensors)).endswith(np.float32(3e38).tobytes())
 
 
 def test_the_code_base_decides_the_epsilon(here):

@@ -77,6 +77,14 @@ def test_a_full_disk_keeps_the_old_file(here, back):
     assert len(list(here.iterdir())) == 2
 
 
+def test_a_full_disk_leaves_no_new_file(here):
+    options = limited(resource.RLIMIT_FSIZE, 9999)
+    done = cli("convert", CHECKPOINT, "--cfg", CFG, "-o", "new.weights", **options)
+    assert done.returncode == 2
+    assert "cannot write" in done.stderr
+    assert list(here.iterdir()) == []
+
+
 def test_a_huge_cfg_is_refused_under_a_memory_cap(here):
     done = cli("inspect", cfg_file(conv(2_000_000_000)), **limited(resource.RLIMIT_AS, 1 << 30))
     assert done.returncode == 2
