@@ -1,6 +1,7 @@
 """Scripts in a container, whose engine may be remote or rootless."""
 
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from harness.engines.job import Job, Process, with_status
 from harness.errors import EngineError
 
 LABEL = "darknet-harness"
+ABANDONED = 3600  # seconds; long, since the engine's clock may not be ours
 FAILURES = (docker.errors.DockerException, OSError)  # requests' errors are OSErrors
 # Standard input closes when the client dies, however it dies, and that ends the container.
 _GUARD = (
@@ -39,6 +41,14 @@ def is_local(client: docker.DockerClient) -> bool:
     return client.api.base_url == "http+docker://localhost"
 
 
+def _remove_abandoned(client: docker.DockerClient) -> None:
+    """Containers remove themselves, unless we were killed before we had started them."""
+    with suppress(*FAILURES):
+        for row in client.api.containers(all=True, filters={"label": LABEL, "status": "created"}):
+            if LABEL in row["Labels"] and row["Created"] < time.time() - ABANDONED:
+                client.api.remove_container(row)
+
+
 @dataclass
 class Container:
     client: docker.DockerClient
@@ -49,6 +59,7 @@ class Container:
     @contextmanager
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
         script = with_status(script)
+        _remove_abandoned(self.client)
         with ExitStack() as stack:
             piped = self._share(stack, script, job) if job and self.may_share else None
             start = transport.COPIED if job else ""

@@ -98,6 +98,23 @@ def test_an_interrupted_run_leaves_no_container(client, image, here, number):
     assert list(here.iterdir()) == []
 
 
+def test_a_container_that_was_never_started_goes_with_a_later_run(client, image, monkeypatch):
+    own = f"test-{os.getpid()}"  # so that other tests' new containers are not taken for old ones
+    monkeypatch.setattr("harness.engines.container.LABEL", own)
+    left, other = (client.containers.create(image, "true", labels=[n]) for n in (own, "other"))
+
+    def remaining():
+        with Container(client, image, False).start("true"):
+            return {row["Id"] for row in client.api.containers(all=True)} & {left.id, other.id}
+
+    try:
+        assert remaining() == {left.id, other.id}
+        monkeypatch.setattr("harness.engines.container.ABANDONED", 0)
+        assert remaining() == {other.id}
+    finally:
+        other.remove()
+
+
 @pytest.mark.parametrize(("action", "message"), [("kill", "stopped"), ("pause", "no output")])
 def test_a_container_that_dies_or_hangs(client, image, here, action, message):
     timeout = 8 if action == "pause" else 600
