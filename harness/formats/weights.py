@@ -2,13 +2,12 @@
 
 import math
 import struct
-import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -83,17 +82,21 @@ def write_weights(
     verbatim: bool = False,
     around: Callable[[Layer], AbstractContextManager[object]] = nullcontext,
 ) -> None:
-    """A network's first `layers` with weights. One is prepared while another is written."""
-    turn = threading.Lock()
+    """The next layers are prepared while one is written."""
 
-    def write(layer: Layer) -> None:
+    def write(layer: Layer, previous: Future[Any]) -> None:
         with around(layer):
             arrays = stored(layer, params[layer.index], verbatim)
-            with turn:
-                file.seek(len(HEADER) + 4 * layer.start)
-                file.writelines(array.data for array in arrays.values())
+            previous.result()  # some file systems take writes only in order
+            file.writelines(array.data for array in arrays.values())
 
-    file.write(HEADER)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(write, layers))
+    pool = ThreadPoolExecutor(3)
+    try:
+        steps: list[Future[Any]] = [pool.submit(file.write, HEADER)]
+        for layer in layers:
+            steps.append(pool.submit(write, layer, steps[-1]))
+        for step in steps:
+            step.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
     file.flush()
