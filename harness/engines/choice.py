@@ -80,14 +80,19 @@ def _open_external(settings: Settings) -> Engine:
 def build(settings: Settings, to_run: bool = False) -> Tapped:
     """Our own darknet: in a container when an engine answers, and otherwise natively."""
     client, notes = _container_engine(settings)
-    arithmetic = "CUDA" if settings.cuda else "its own arithmetic" if settings.stock else "OpenBLAS"
+    blas = "libopenblas.so.0" if client else wheel_blas()
+    arithmetic = "OpenBLAS" if blas and not settings.stock else "its own arithmetic"
+    if settings.cuda:
+        arithmetic = "CUDA"
+    elif not blas and not settings.stock:
+        notes += ("Darknet is many times faster after `pip install scipy-openblas32`.",)
     about = Description("native", P, f"{recipe.SOURCE} with {arithmetic}", settings.cuda, notes)
     if client is None:
         if settings.cuda and to_run:
             cuda.capability()
         binary = recipe.build_native(settings)
         about = replace(about, build=f"{about.build}, {binary}")
-        return Tapped(about, Local(), str(binary), wheel_blas())
+        return Tapped(about, Local(), str(binary), blas)
     from harness.engines.container import Container, is_local
 
     if settings.cuda and to_run and is_local(client):
@@ -95,7 +100,7 @@ def build(settings: Settings, to_run: bool = False) -> Tapped:
     tag = recipe.build_image(settings, client)
     about = replace(about, name="docker", build=f"{about.build}, image {tag}")
     host = Container(client, tag, settings.cuda, is_local(client) and sys.platform == "linux")
-    return Tapped(about, host, "darknet", "libopenblas.so.0")
+    return Tapped(about, host, "darknet", blas)
 
 
 def _container_engine(settings: Settings) -> "tuple[DockerClient | None, tuple[str, ...]]":

@@ -35,6 +35,13 @@ def test_auto_builds_natively_and_says_so(here):
     assert done.stderr == "" or "Building" in done.stderr  # no progress in a log
 
 
+def test_without_openblas_it_does_not_claim_to_use_it(monkeypatch):
+    monkeypatch.setattr("harness.engines.choice.wheel_blas", str)
+    result = passed(harness.demo(images=SCENE))
+    assert "its own arithmetic" in result.versions["engine"]
+    assert any("scipy-openblas32" in note for note in result.notes)
+
+
 def test_with_neither_it_says_what_to_install(here, private):
     env = private | {"DOCKER_HOST": f"unix://{here}/none.sock", "PATH": str(here)}
     for engine, advice in (("auto", "apt install gcc"), ("docker", "Start Docker")):
