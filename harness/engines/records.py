@@ -18,6 +18,7 @@ PRINTED = -3  # boxes after suppression as the user's own darknet prints them; N
 END = -4  # of one image
 Record = tuple[int, np.ndarray]
 NOTHING = np.zeros(0, np.float32)
+_READ_AHEAD = 32  # records. Darknet's own buffers hold the rest of an image.
 
 
 def read_records(stream: BufferedReader) -> Iterator[Record]:
@@ -32,9 +33,9 @@ def read_records(stream: BufferedReader) -> Iterator[Record]:
 
 
 @contextmanager
-def prefetched(records: Iterator[Record], depth: int, timeout: float) -> Iterator[Iterator[Record]]:
+def prefetched(records: Iterator[Record], timeout: float) -> Iterator[Iterator[Record]]:
     """Read ahead in a thread, so that the engine and PyTorch work at the same time."""
-    waiting: queue.Queue[Record | Exception] = queue.Queue(depth)
+    waiting: queue.Queue[Record | Exception] = queue.Queue(_READ_AHEAD)
     stopped = threading.Event()
 
     def fill() -> None:

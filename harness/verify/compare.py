@@ -89,7 +89,7 @@ def compare(engine: Engine, job: Job, side: Side, tolerance: float) -> Iterator[
     with (
         _sharing_cores(engine) as threads,
         engine.run(job, threads) as stream,
-        prefetched(stream, len(job.net.layers) + 4, job.timeout) as records,
+        prefetched(stream, job.timeout) as records,
     ):
         for image in job.images:
             yield _one_image(_Frame(records), job, image, side, engine.about.fork, tolerance)
