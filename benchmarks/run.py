@@ -11,7 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, suppress
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -84,7 +86,7 @@ def headline(arguments):
     return [script, infer, *darknets.values(), *rows]
 
 
-def in_process(repeat):
+def in_process(name, repeat):
     def seconds(function, *args, **options):
         Path("new.weights").unlink(missing_ok=True)
         start = time.perf_counter()
@@ -99,7 +101,7 @@ def in_process(repeat):
         for _ in range(7 * repeat)
     ]
     theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-    print(f"{'convert, in process':32} {ours:7.2f} s {'':10}  {theirs / ours:.2f}× script")
+    print(f"{name:32} {ours:7.2f} s {'':10}  {theirs / ours:.2f}× script", flush=True)
 
 
 def others():
@@ -130,5 +132,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         prepare()
         table(headline(arguments), arguments.repeat)
-        in_process(arguments.repeat)
+        # The script is quicker where earlier work has left it a large heap, so show both.
+        with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+            fresh.submit(in_process, "convert, in a new interpreter", arguments.repeat).result()
+        in_process("convert, in a used interpreter", arguments.repeat)
         table(others(), arguments.repeat)
