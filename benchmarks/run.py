@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, suppress
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -87,21 +88,20 @@ def headline(arguments):
 
 
 def in_process(name, repeat):
-    def seconds(function, *args, **options):
+    calls = {
+        "script": partial(by_hand.convert, "v3.pth", "new.weights"),
+        "convert": partial(harness.convert, "indexed.pth", cfg=CFG, output="new.weights"),
+        "load and write alone": partial(by_hand.least, "indexed.pth", "new.weights"),
+    }
+    times = {what: [] for what in calls}
+    for what, call in [*calls.items()] * 7 * repeat:
         Path("new.weights").unlink(missing_ok=True)
         start = time.perf_counter()
-        function(*args, **options)
-        return time.perf_counter() - start
-
-    pairs = [
-        (
-            seconds(by_hand.convert, "v3.pth", "new.weights"),
-            seconds(harness.convert, "indexed.pth", cfg=CFG, output="new.weights"),
-        )
-        for _ in range(7 * repeat)
-    ]
-    theirs, ours = map(statistics.median, zip(*pairs, strict=True))
-    print(f"{name:32} {ours:7.2f} s {'':10}  {theirs / ours:.2f}× script", flush=True)
+        call()
+        times[what].append(time.perf_counter() - start)
+    for what, seconds in times.items():
+        ratio = statistics.median(times["script"]) / (median := statistics.median(seconds))
+        print(f"{f'{what}, {name}':32} {median:7.2f} s {'':10}  {ratio:.2f}× script", flush=True)
 
 
 def others():
@@ -134,6 +134,6 @@ if __name__ == "__main__":
         table(headline(arguments), arguments.repeat)
         # The script is quicker where earlier work has left it a large heap, so show both.
         with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
-            fresh.submit(in_process, "convert, in a new interpreter", arguments.repeat).result()
-        in_process("convert, in a used interpreter", arguments.repeat)
+            fresh.submit(in_process, "new heap", arguments.repeat).result()
+        in_process("used heap", arguments.repeat)
         table(others(), arguments.repeat)
