@@ -114,8 +114,8 @@ def _with_implicit(checkpoint: Checkpoint, parts: list[Unit]) -> list[Unit]:
             if fused:
                 raise BadInput(
                     f"{checkpoint.path}: its batch norms are fused, so {key} may already be folded "
-                    "into its head. Convert the checkpoint from before fuse(), or if it is folded, "
-                    'put "ignore": ["*.implicit"] in a --mapping file.'
+                    "into its head. Pass --model, or convert the checkpoint from before fuse(). If "
+                    'it is folded, a --mapping file can "ignore" it.'
                 )
             part.implicit[name] = key
             taken.add(named[key])

@@ -325,3 +325,15 @@ def test_yolov7_is_not_converted_without_its_code(here, shared):
     file = saved(seeded(detectors.yolov7_tiny, entries=85).state_dict())
     with pytest.raises(BadInput, match="--model"):
         converted(file, shared / "cfg/yolov7-tiny.cfg")
+
+
+def test_a_full_mapping_does_not_hide_yolov7s_concatenation(here):
+    tensors = with_implicit_heads("m")
+    params = read_source(saved(tensors), net := read_network(CFG), {}).params
+    Path("map.json").write_text(json.dumps({i: p.key for i, p in params.items()}))
+    assert converted("model.pth", mapping="map.json") == converted("model.pth")
+    (route,) = (x for x in net.layers if x.kind == "route" and len(x.sources) == 2)
+    key = params[net.readers[route.index][0].index].key
+    tensors[key] = tensors[key].roll(route.inputs[1][0], 1)
+    with pytest.raises(BadInput, match="opposite order"):
+        converted(saved(tensors), mapping="map.json")
