@@ -81,12 +81,10 @@ def find_parts(checkpoint: Checkpoint, ignore: list[str]) -> list[Unit]:
         modules[stem if leaf in NORM_TENSORS else key][leaf] = key
     parts = []
     for stem, leaves in modules.items():
+        has_kernel = len(shapes.get(leaves.get("weight", ""), ())) > 1
         if {"running_mean", "running_var"} <= leaves.keys() and len(leaves) != 3:
             found = {NORM_TENSORS[leaf]: key for leaf, key in leaves.items()}
-        elif (
-            len(shapes.get(leaves.get("weight", ""), ())) > 1
-            and leaves.keys() <= KERNEL_TENSORS.keys()
-        ):
+        elif has_kernel and leaves.keys() <= KERNEL_TENSORS.keys():
             found = {KERNEL_TENSORS[leaf]: key for leaf, key in leaves.items()}
         elif len(leaves) == 1:
             found = {"mix": next(iter(leaves.values()))}

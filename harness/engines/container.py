@@ -66,7 +66,7 @@ class Container:
             yield piped or stack.enter_context(self._run(start + script, job))
 
     def _share(self, stack: ExitStack, script: str, job: Job) -> Process | None:
-        """Passing every layer through the engine's own processes makes a check half as long again."""
+        """Passing every layer through the engine's own processes would add half to the time."""
         mount = Mount(transport.MOUNT, str(job.folder), "bind", read_only=True)
         with suppress(EngineError, OSError):  # the engine may not see this machine's files
             pipe = stack.enter_context(transport.shared(job.folder))
