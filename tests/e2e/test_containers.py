@@ -35,6 +35,17 @@ def containers(client, image, **filters):
     return client.api.containers(all=True, filters={"label": LABEL, "ancestor": image, **filters})
 
 
+def detecting(client, image):
+    """The container, once darknet runs in it."""
+    (container,) = until(lambda: containers(client, image, status="running"))
+
+    def commands():
+        return [row[-1] for row in client.api.top(container)["Processes"]]
+
+    until(lambda: any(command.startswith("darknet detect") for command in commands()))
+    return container
+
+
 def test_it_is_isolated(client, image):
     script = "id -u; ls /sys/class/net; grep CapEff /proc/self/status"
     with Container(client, image, False).start(f"{script}; sleep 60") as process:
@@ -119,14 +130,7 @@ def test_a_container_that_was_never_started_goes_with_a_later_run(client, image,
 def test_a_container_that_dies_or_hangs(client, image, here, action, message):
     timeout = 8 if action == "pause" else 600
     with started("demo", "--engine", "docker", "--stock", "--timeout", timeout, *MANY) as process:
-        (container,) = until(lambda: containers(client, image, status="running"))
-        until(
-            lambda: (
-                "darknet detect"
-                in str([row[-1][:14] for row in client.api.top(container)["Processes"]])
-            )
-        )
-        getattr(client.api, action)(container)
+        getattr(client.api, action)(detecting(client, image))
         code, errors = finished(process)
     assert code == 3
     assert message in errors
@@ -178,7 +182,7 @@ def test_an_engine_over_tcp(engine_socket, mounts, monkeypatch):
 def test_an_engine_that_goes_away(client, image, engine_socket, here):
     with over_tcp(engine_socket) as (address, connections):
         with started("demo", "--stock", *MANY, env={"DOCKER_HOST": address}) as process:
-            until(lambda: containers(client, image, status="running"))
+            detecting(client, image)  # a cut during the upload may take two minutes to show
             for connection in connections:
                 with suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
