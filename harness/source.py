@@ -164,14 +164,12 @@ def _from_checkpoint(
     basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
     how = f"Mapped {len(params)} layers by {basis.get(mapping.basis, 'order and shape')}."
     source = Source(params, checkpoint, notes=[*checkpoint.notes, how])
-    is_v7 = any(key.endswith(".implicit") for key in checkpoint.tensors)
-    if mapping.movable or is_v7 or other or not streaming:
+    if other or not streaming:
         source.require_finite(net.weighted)
-    if mapping.movable:
-        doubt = "YOLOv7 concatenates in another order" * is_v7
+    is_v7 = any(key.endswith(".implicit") for key in checkpoint.tensors)
+    if mapping.movable or is_v7:  # a mapping places the layers, but does not say how they join
+        doubt = "YOLOv7 concatenates in another order" if is_v7 and mapping.movable else ""
         _audit(source, net, mapping.movable, mapping.doubt or doubt, images)
-    elif is_v7:  # a mapping places the layers, but does not say how they are joined
-        _audit(source, net, [], "", images)
     _note_eps(source, f"{reason}. {epsilon.effect(net, params, other)}" if other else reason)
     if not options.get("trust_cfg"):
         source.differences += conventions.differences(checkpoint, base, net, params)
@@ -189,6 +187,7 @@ def _audit(
 ) -> None:
     from harness.checkpoint.audit import audit
 
+    source.require_finite(net.weighted)
     result = audit(net, source.params, movable, images)
     source.params.update(result.params)
     source.audit = result.state

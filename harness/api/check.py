@@ -90,7 +90,8 @@ def check(
             source.differences.insert(0, fault)
         if file:
             (folder / WEIGHTS).symlink_to(file.path.absolute())
-        file = file or write_scratch(job, source, verbatim)
+        else:
+            file = write_scratch(job, source, verbatim)
         result = verify(engine, job, staged, source, labels, tolerance, file)
         if not weights:
             result.files["weights"]["path"] = str(output) if output and result else "(converted)"

@@ -15,6 +15,7 @@ from harness.formats.layer import IMAGE, Layer, Shape, dims
 
 MAX_TENSOR = 2**30  # values; darknet counts them in an int
 MAX_TOTAL = 2**32  # values in all weights and outputs
+_SMALL = 224  # pixels a side
 _NET = dict.fromkeys(("channels", "height", "width"), Key(None, least=1))
 _ALIASES = {kind.alias: name for name, kind in KINDS.items() if kind.alias}
 
@@ -94,9 +95,9 @@ def parse_network(text: str, file: str = "cfg") -> Network:
     return Network(file, text, sections[0], shape, layers)
 
 
-def smaller(net: Network, most: int = 224) -> Network:
+def smaller(net: Network) -> Network:
     """The same network on a small input, if it can take one."""
-    size = {"height": min(net.shape[1], most), "width": min(net.shape[2], most)}
+    size = {"height": min(net.shape[1], _SMALL), "width": min(net.shape[2], _SMALL)}
     with suppress(BadInput):
         small = parse_network(cfg.edit(net.text, [(net.section, size)]), net.file)
         if [layer.arrays for layer in small.layers] == [layer.arrays for layer in net.layers]:
