@@ -26,8 +26,7 @@ from harness.engines import recipe
 from harness.engines.settings import settle
 from harness.formats.network import read_network
 from harness.images import find_images
-from harness.source import read_source
-from tests.support.common import COMMAND, ROOT
+from tests.support.common import COMMAND, ROOT, params_of
 from tests.support.detectors import ANCHORS, YoloV3
 from tests.support.seeded import seeded
 
@@ -46,7 +45,7 @@ def prepare():
     state = seeded(YoloV3, entries=85).state_dict()
     torch.save({f"module.{k}": v for k, v in state.items() if "num_batches" not in k}, "v3.pth")
     indexed = {}
-    for i, params in read_source("v3.pth", read_network(CFG), {}).params.items():
+    for i, params in params_of("v3.pth", read_network(CFG)).items():
         for key in sorted(params.keys.values(), key=list(state).index):
             name = "batch_norm" if "bn" in key else "conv"
             indexed[f"module_list.{i}.{name}_{i}.{key.rpartition('.')[2]}"] = state[key]

@@ -39,10 +39,10 @@ def record(engine, body):
 
 if __name__ == "__main__":
     engine = open_external(Local(), sys.argv[1])
-    target = ROOT / "tests/fixtures" / engine.about.fork
+    target = ROOT / "tests/fixtures" / engine.about.fork.name
     target.mkdir(exist_ok=True)
     banner = subprocess.run([engine.binary, "--version"], capture_output=True, text=True)
     lines = (banner.stderr + banner.stdout).splitlines()
     (target / "version.txt").write_text("\n".join(lines[:3]) + "\n")
-    for name, body in fixed(engine.about.fork).items():
+    for name, body in fixed(engine.about.fork.name).items():
         np.savez_compressed(target / name, **record(engine, body))

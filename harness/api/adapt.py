@@ -11,9 +11,9 @@ import numpy as np
 from harness.console import listed
 from harness.errors import BadInput, one_of, only_keywords_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
+from harness.forks.support import loader_note
 from harness.formats import cfg as cfg_text
 from harness.formats.fit import read_params
-from harness.formats.forks import loader_note
 from harness.formats.kinds import DARKNETS, H
 from harness.formats.names import dump_names, find_names, names_beside
 from harness.formats.network import Network, read_network
@@ -101,10 +101,11 @@ def _read(
         if given := [name for name, value in options.items() if value]:
             raise BadInput(f"{path}: {listed(given)} applies only to a checkpoint. Leave it out.")
         return read_params(WeightsFile(path), net, partial=True), [], []
-    from harness.source import SourceOptions, read_source
+    from harness.api.options import SourceOptions, request
+    from harness.sources.read import read_source
 
     only_keywords_of(SourceOptions, options)
-    source = read_source(path, net, options)
+    source = read_source(request(path, options), net)
     source.require_agreement()
     params = {x.index: Params(stored(x, source.params[x.index])) for x in net.weighted}
     return params, source.names, source.notes

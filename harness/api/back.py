@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.api.options import SourceOptions, request
 from harness.errors import BadInput
 from harness.files import StrPath, atomic
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
 from harness.reference.module import Darknet
-from harness.source import Source, SourceOptions, read_source
+from harness.sources.read import read_source
+from harness.sources.source import Source
 from harness.tracing.bind import permute_inputs
 from harness.verify.faults import wrong_filters
 
@@ -28,11 +30,11 @@ def write_checkpoint(
 ) -> list[str]:
     """Returns notes for the user."""
     if template or options.get("model") is not None:
-        source = read_source(template, net, options)
+        source = read_source(request(template, options), net)
         source.require_agreement()
         state, notes = _under_their_keys(net, params, source, verbatim), source.notes
     else:
-        source, state = Source({}), Darknet(net, params).state_dict()
+        source, state = Source(net, {}), Darknet(net, params).state_dict()
         notes = ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
     state = {
         key: tensor.detach().clone(memory_format=torch.contiguous_format)

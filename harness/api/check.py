@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Unpack, cast
 
 from harness import report as reports
+from harness.api.options import SourceOptions, request
 from harness.engines.choice import open_engine
 from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Job
@@ -17,12 +18,12 @@ from harness.formats.network import read_network
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
-from harness.memory import reusing_memory
 from harness.report import ReportOptions
-from harness.source import Source, SourceOptions, read_source
-from harness.verify.alone import source_of
+from harness.sources.read import read_source
+from harness.sources.source import Source
+from harness.sources.weights import from_weights
 from harness.verify.compare import TOLERANCE
-from harness.verify.diagnose import file_fault
+from harness.verify.diagnose import as_engine_reads, file_fault
 from harness.verify.result import Result
 from harness.verify.staging import stage_images
 from harness.verify.verdict import verify
@@ -41,7 +42,6 @@ def engine_part(options: Any, *others: Any) -> EngineOptions:
 
 
 @clear_errors
-@reusing_memory()
 def check(
     checkpoint: StrPath | None = None,
     *,
@@ -76,7 +76,12 @@ def check(
     if file and (other := impostor(file)) and misfit(file, net) == other:
         raise BadInput(f"{other.message} {other.fix}")
     alone = file is not None and not checkpoint and options.get("model") is None
-    source = Source({}) if alone else read_source(checkpoint, net, options, paths if images else ())
+    source = (
+        Source(net, {})
+        if alone
+        else read_source(request(checkpoint, options, paths if images else (), not file), net)
+    )
+    net = source.net
     if source.audit == "wrong" and not file:
         source.require_agreement()
     labels = find_names(net, names, source.names)
@@ -85,7 +90,8 @@ def check(
         staged = stage_images(job, paths, fit)
         engine = open_engine(settings, net, diagnose=file is not None)
         if file and alone:
-            source = source_of(file, net, engine.about, paths if images else ())
+            source = from_weights(file, net, paths if images else ())
+            source.params = as_engine_reads(source.params, engine.about)
         elif file and (fault := file_fault(file, net, source.params)):
             source.differences.insert(0, fault)
         if file:

@@ -8,17 +8,18 @@ from typing import Unpack
 import numpy as np
 from torch import nn
 
+from harness.api.options import SourceOptions, request
 from harness.console import listed
 from harness.errors import BadInput, only_keywords_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors
+from harness.forks.portability import portability
 from harness.formats.fit import read_params
-from harness.formats.forks import portability, runs_on
 from harness.formats.network import Network, read_network
 from harness.formats.params import Params, initial
 from harness.formats.sniff import CHECKPOINTS, is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
 from harness.reference.module import Darknet
-from harness.source import SourceOptions, read_source
+from harness.sources.read import read_source
 
 
 @dataclass
@@ -57,10 +58,11 @@ def convert(
         params = read_params(WeightsFile(source), net, partial=True)
         notes = write_checkpoint(net, params, output, template, verbatim, options)
         notes += _left_out(net, params)
-        return Conversion(Path(output), list(params), runs_on(net), "not-needed", notes)
+        return Conversion(Path(output), list(params), portability(net).runs_on, "not-needed", notes)
     if template:
         raise BadInput("--template is for the way back from .weights. Leave it out.")
-    found = read_source(source, net, options, streaming=True)
+    found = read_source(request(source, options, add=True), net)
+    net = found.net
     found.require_agreement()
     if found.binding:
         from harness.verify.rehearse import rehearse
@@ -68,7 +70,7 @@ def convert(
         rehearse(net, found.binding)
     with atomic(output, len(HEADER) + 4 * net.floats) as file:
         write_weights(file, net.weighted, found.params, verbatim, found.streamed)
-    forks, notes = portability(net)
+    forks, notes = portability(net).runs_on, portability(net).notes
     return Conversion(Path(output), list(found.params), forks, found.audit, found.notes + notes)
 
 

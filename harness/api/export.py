@@ -9,25 +9,22 @@ from typing import Unpack
 
 from harness import report as reports
 from harness.api.check import CheckOptions, engine_part, write_scratch
+from harness.api.options import SourceOptions, request
 from harness.engines.choice import Unsupported, open_engine
 from harness.engines.folders import scratch
 from harness.engines.job import Engine, Job
 from harness.engines.settings import Settings, settle
 from harness.errors import BadInput, EngineError, one_of
 from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
+from harness.forks.portability import portability
 from harness.formats import cfg
-from harness.formats.forks import portability
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import dims
 from harness.formats.names import dump_names, read_names
 from harness.formats.network import Network
 from harness.images import find_images
-from harness.memory import reusing_memory
 from harness.report import ReportOptions
-from harness.source import SourceOptions, from_model, given_eps, open_model
-from harness.tracing.anchors import find_ends
-from harness.tracing.emit import write_cfg
-from harness.tracing.record import trace
+from harness.sources.drafted import Draft, draft_source
 from harness.verify.compare import TOLERANCE
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
@@ -47,7 +44,6 @@ class Export:
 
 
 @clear_errors
-@reusing_memory()
 def export(
     checkpoint: StrPath | None = None,
     *,
@@ -74,13 +70,13 @@ def export(
     shape = channels, size[1], size[0]
     if min(shape) < 1 or math.prod(shape) > MAX_INPUT:
         raise BadInput(f"Expected an input of 1 to {MAX_INPUT:,} values, found {dims(shape)}.")
-    model, loaded = open_model(checkpoint, options)
-    traced = trace(model, shape)
-    ends, heads, how = find_ends(model, traced, anchors, masks, decode, scale_xy)
-    net = write_cfg(traced, ends, heads, target, str(files[0]))
-    source = from_model(model, loaded, net, given_eps(options), traced)
-    forks, notes = portability(net)
-    source.notes += [*filter(None, [how]), *notes]
+    draft = Draft(
+        str(files[0]), shape, target, tuple(anchors), tuple(map(tuple, masks)), decode, scale_xy
+    )
+    source = draft_source(request(checkpoint, options, paths if images else ()), draft)
+    net = source.net
+    forks, notes = portability(net).runs_on, portability(net).notes
+    source.notes += notes
     labels = read_names(names, net.classes) if names else source.names
     done = Export(files[0], files[1], forks, list(source.notes), None)
     with scratch() as folder, ExitStack() as outputs:

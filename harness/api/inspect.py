@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.causes import Cause
 from harness.errors import BadInput
 from harness.files import StrPath, clear_errors
+from harness.forks.portability import portability
 from harness.formats.fit import impostor, misfit, unusable
-from harness.formats.forks import portability
 from harness.formats.layer import Layer, dims
 from harness.formats.network import Network, read_network
 from harness.formats.sniff import is_checkpoint
@@ -40,7 +41,7 @@ def _layers(kind: str, net: Network, header: int) -> Inspection:
         return str(layer.index), str(layer.line()), layer.kind, dims(layer.shape), offset, arrays
 
     size = f"{len(net.layers)} layers on {dims(net.shape)}, with {net.floats:,} weights in "
-    notes = [f"{size}{header + 4 * net.floats:,} bytes.", *portability(net)[1]]
+    notes = [f"{size}{header + 4 * net.floats:,} bytes.", *portability(net).notes]
     return Inspection(
         kind,
         ("layer", "line", "kind", "output", "byte", "arrays"),
@@ -51,7 +52,7 @@ def _layers(kind: str, net: Network, header: int) -> Inspection:
 
 def _weights(file: WeightsFile, net: Network | None) -> Inspection:
     problem, header = misfit(file, net) if net else impostor(file), file.header
-    if problem and problem.cause == "not-weights":
+    if problem and problem.cause == Cause.NOT_WEIGHTS:
         raise BadInput(f"{problem.message} {problem.fix}")
     found = _layers("weights", net, header.size) if net else Inspection("weights")
     found.notes.append(
@@ -67,13 +68,14 @@ def _weights(file: WeightsFile, net: Network | None) -> Inspection:
 
 def _checkpoint(path: StrPath, net: Network | None, entry: str | None) -> Inspection:
     from harness.checkpoint.load import load_checkpoint
-    from harness.source import read_source
+    from harness.sources.read import read_source
+    from harness.sources.request import SourceRequest
 
     checkpoint, layers = load_checkpoint(path, entry), {}
     found = Inspection("checkpoint", ("key", "shape", "type", "layer"), notes=checkpoint.notes)
     if net:
         try:
-            source = read_source(path, net, {"entry": entry})
+            source = read_source(SourceRequest(path, entry=entry), net)
             layers = {key: str(i) for i, p in source.params.items() for key in p.keys.values()}
             source.require_agreement()
             found.notes = [*source.notes, f"It fits {net.file}."]

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import Bench
 from harness.console import listed
-from harness.formats.forks import spell
-from harness.formats.layer import IMAGE, Difference, Layer
+from harness.formats.cfg import spell
+from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import find_images, fit, to_input
-from harness.memory import reusing_memory
 
 IMAGES = 5
 SUSPECT = 0.15  # a misfit above this starts a search for something better
@@ -31,7 +31,6 @@ class Audit:
     problem: Difference | None = None
 
 
-@reusing_memory()
 def audit(
     net: Network, params: Mapping[int, Params], movable: Sequence[int], images: Sequence[Path] = ()
 ) -> Audit:
@@ -113,7 +112,7 @@ def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int])
         lines = [f"layers={spell(r['layers'][::-1])} at line {r.line('layers')}" for r in routes]
         fix = f"Pass --model, which repairs it, or write {'; '.join(lines)}."
         return Audit(
-            "wrong", message, {}, Difference("reversed-concat", routes[0].index, message, fix)
+            "wrong", message, {}, Difference(Cause.REVERSED_CONCAT, routes[0].index, message, fix)
         )
     misfits = {i: bench.misfits[i] for i in _judged(bench) if bench.params[i].normalised}
     usual = statistics.median(misfits.values())
@@ -125,7 +124,7 @@ def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int])
             "the layer before it, is wired wrongly."
         )
         fix = "Use this model's own cfg, pass --model, or place the layers with --mapping."
-        return Audit("wrong", message, {}, Difference("wiring", wrong[0], message, fix))
+        return Audit("wrong", message, {}, Difference(Cause.WIRING, wrong[0], message, fix))
     moved = {i: p for i, p in bench.params.items() if p is not params[i]}
     moves = listed([f"layer {i} takes {p.key}" for i, p in moved.items()], 20)
     if bad or (twins := _blind_twins(bench, movable)):

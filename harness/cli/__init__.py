@@ -9,7 +9,7 @@ import click
 from harness.cli.commands import cli
 from harness.console import say
 from harness.errors import HarnessError
-from harness.memory import share_one_heap
+from harness.memory import reusing_memory, share_one_heap
 
 
 def main() -> None:
@@ -21,7 +21,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     share_one_heap()
     try:
-        code = cli(standalone_mode=False, prog_name="darknet-harness")
+        with reusing_memory():
+            code = cli(standalone_mode=False, prog_name="darknet-harness")
     except click.ClickException as error:
         error.show()
         code = 2

@@ -10,8 +10,9 @@ from harness.engines.local import Local
 from harness.engines.settings import Settings
 from harness.engines.tapped import Tapped, wheel_blas
 from harness.errors import BadInput, EngineError
-from harness.formats.forks import TITLES, misreadings, runs_on
-from harness.formats.kinds import CV, A, H, P
+from harness.forks.fork import Fork
+from harness.forks.known import ALEXEYAB, HANK, OPENCV, ORIGINAL
+from harness.forks.support import able_forks, misreadings
 from harness.formats.network import Network
 
 if TYPE_CHECKING:
@@ -30,31 +31,31 @@ def open_engine(settings: Settings, net: Network, diagnose: bool = False) -> Eng
         return engine
     from harness.engines import opencv
 
-    wrong = misreadings(net, P)
+    wrong = misreadings(net, ORIGINAL)
     stands_in = settings.engine == "auto" and not settings.cuda and wrong and opencv.available()
-    if settings.engine == "opencv" or (stands_in and CV in runs_on(net)):
+    if settings.engine == "opencv" or (stands_in and OPENCV in able_forks(net)):
         if settings.cuda:
             raise EngineError("OpenCV runs on the CPU here. Leave out --cuda or --engine opencv.")
         reader = opencv.OpenCV()
-        _require(net, CV, diagnose)
+        _require(net, OPENCV, diagnose)
         if stands_in:
             reader.about = replace(reader.about, notes=(f"Ran in OpenCV. {wrong[0].message}",))
         return reader
-    _require(net, P, diagnose)
+    _require(net, ORIGINAL, diagnose)
     return build(settings, to_run=True)
 
 
-def _require(net: Network, fork: str, diagnose: bool) -> None:
+def _require(net: Network, fork: Fork, diagnose: bool) -> None:
     from harness.engines.opencv import INSTALL, available
 
     wrong = [problem for problem in misreadings(net, fork) if not (diagnose and problem.fix)]
     if not wrong:
         return
-    able = runs_on(net)
-    ways = ["--engine auto"] if P in able else []
-    if forks := [TITLES[name] for name in (A, H) if name in able]:
+    able = able_forks(net)
+    ways = ["--engine auto"] if ORIGINAL in able else []
+    if forks := [other.title for other in (ALEXEYAB, HANK) if other in able]:
         ways.append(f"--darknet PATH with {' or '.join(forks)}")
-    if CV in able:
+    if OPENCV in able:
         ways.append("--engine opencv" + ("" if available() else f", after {INSTALL}"))
     advice = f"Check it with {', or '.join(ways)}." if ways else "No known darknet runs all of it."
     raise Unsupported(" ".join(filter(None, [wrong[0].message, wrong[0].fix, advice])))
@@ -86,7 +87,9 @@ def build(settings: Settings, to_run: bool = False) -> Tapped:
         arithmetic = "CUDA"
     elif not blas and not settings.stock:
         notes += ("Darknet is many times faster after `pip install scipy-openblas32`.",)
-    about = Description("native", P, f"{recipe.SOURCE} with {arithmetic}", settings.cuda, notes)
+    about = Description(
+        "native", ORIGINAL, f"{recipe.SOURCE} with {arithmetic}", settings.cuda, notes
+    )
     if client is None:
         if settings.cuda and to_run:
             cuda.capability()

@@ -30,10 +30,9 @@ from harness.engines.local import Local
 from harness.engines.records import END, NOTHING, PRINTED, Record, read_records
 from harness.errors import BadInput, EngineError
 from harness.files import sha256
-from harness.formats.forks import TITLES
-from harness.formats.kinds import A, H, P
+from harness.forks.fork import Fork
+from harness.forks.known import ALEXEYAB, HANK, ORIGINAL
 
-JSON_FLOOR = 0.005  # network.c:detection_to_json leaves out lower scores
 _MARK = b"\n==== end of text ====\n"
 _HEADLESS = "env -u DISPLAY -u WAYLAND_DISPLAY NVIDIA_TF32_OVERRIDE=0"
 
@@ -69,7 +68,7 @@ class External:
         # -out keeps the original from opening a window, and makes the others write JSON.
         command = f"{_HEADLESS} {shlex.quote(self.binary)} detector test {DATA} {CFG} {WEIGHTS} "
         command += f"-thresh {np.format_float_positional(np.float32(job.threshold))} -out out.json"
-        if self.about.fork != P:
+        if self.about.fork != ORIGINAL:
             # hank-ai's would take an old out.json for an image.
             return f"rm -f out.json; {command} -dont_show <{LIST} >&2 || exit; cat out.json"
         glyph = cv2.imencode(".png", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
@@ -83,11 +82,11 @@ class External:
         for name in job.images:
             job.input(name).tofile(job.folder / f"{name}.floats")
         # The newer forks keep a region layer's output in another order, and half activated.
-        skipped = ("cost",) if fork == P else ("cost", "region")
+        skipped = ("cost",) if fork == ORIGINAL else ("cost", "region")
         indices = [layer.index for layer in net.layers if layer.kind not in skipped]
         outputs = math.prod(net.output.shape) if net.output.index in indices else 0
         layers = [*(i for i in indices if i != net.output.index), net.output.index, outputs]
-        arguments = [self.library, fork, job.threshold, net.classes if net.heads else 0]
+        arguments = [self.library, fork.name, job.threshold, net.classes if net.heads else 0]
         arguments += [",".join(map(str, numbers)) for numbers in (layers, net.shape)]
         command = [sys.executable, "-I", Path(__file__).with_name("probe.py"), *arguments]
         return f"{shlex.join(map(str, command))} <{LIST}"
@@ -95,7 +94,7 @@ class External:
     def _records(self, process: Process, job: Job, prints: bool) -> Iterator[Record]:
         lines = iter(process.stdout.readline, b"")
         text = b"".join(iter(lambda: next(lines, _MARK[1:]), _MARK[1:])).decode(errors="replace")
-        printed = parse_labels(text) if self.about.fork == P else parse_json(text)
+        printed = parse_labels(text) if self.about.fork == ORIGINAL else parse_json(text)
         if prints and len(printed) != len(job.images):
             process.stdout.read()
             raise stopped_early(process)
@@ -135,13 +134,13 @@ def parse_json(text: str) -> list[np.ndarray]:
     return images
 
 
-def recognise(banner: str) -> tuple[str, bool] | None:
+def recognise(banner: str) -> tuple[Fork, bool] | None:
     """The fork, and whether it says that it uses a GPU, from what `--version` prints."""
     if re.search(r"Darknet [Vv]\d", banner):
-        return H, "CUDA runtime" in banner
+        return HANK, "CUDA runtime" in banner
     if re.search("GPU isn't used|CUDA-version", banner):
-        return A, "CUDA-version" in banner
-    return (P, False) if "Not an option" in banner else None
+        return ALEXEYAB, "CUDA-version" in banner
+    return (ORIGINAL, False) if "Not an option" in banner else None
 
 
 def open_external(host: Host, binary: str, image: str = "") -> External:
@@ -164,8 +163,8 @@ def open_external(host: Host, binary: str, image: str = "") -> External:
         library, gpu = None, True  # its layers stay on the device
     notes: tuple[str, ...] = ()
     if not library:
-        seen = "classes and whole-percent scores" if fork == P else "boxes"
-        notes = (f"Only {seen} were compared: this build of {TITLES[fork]} has no usable library.",)
+        seen = "classes and whole-percent scores" if fork == ORIGINAL else "boxes"
+        notes = (f"Only {seen} were compared: this build of {fork.title} has no usable library.",)
     return External(Description("external", fork, build, gpu, notes), host, binary, library)
 
 

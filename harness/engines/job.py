@@ -15,8 +15,9 @@ import numpy as np
 
 from harness.engines.records import Record
 from harness.errors import EngineError
+from harness.forks.fork import Fork
+from harness.forks.tidy import TREE_FILE, clean_cfg
 from harness.formats import cfg
-from harness.formats.forks import TREE_FILE, clean_cfg
 from harness.formats.network import Network
 from harness.images import to_input
 
@@ -64,10 +65,10 @@ class Job:
         pixels = np.fromfile(self.folder / name, np.uint8)[-3 * h * w :]
         return to_input(pixels.reshape(h, w, 3))
 
-    def stage(self, fork: str) -> None:
+    def stage(self, fork: Fork) -> None:
         """Write what `darknet detect` looks for in its working folder."""
         (self.folder / "cfg").mkdir(exist_ok=True)
-        (self.folder / CFG).write_bytes(cfg.encode(clean_cfg(self.net, fork)))
+        (self.folder / CFG).write_bytes(cfg.encode(clean_cfg(self.net, fork.name)))
         (self.folder / DATA).write_text(f"classes={self.net.classes}\nnames=net.names\n")
         # Numbers stand in for the names, which darknet would copy into fixed buffers.
         count = self.net.classes if self.net.heads else 1
@@ -81,7 +82,7 @@ class Job:
 @dataclass(frozen=True)
 class Description:
     name: str  # docker, native, opencv or external
-    fork: str
+    fork: Fork
     build: str  # enough to find the same build again
     cuda: bool = False
     notes: tuple[str, ...] = ()

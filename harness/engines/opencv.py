@@ -10,7 +10,8 @@ import numpy as np
 from harness.engines.job import CFG, WEIGHTS, Description, Job
 from harness.engines.records import CANDIDATES, END, NOTHING, Record
 from harness.errors import EngineError
-from harness.formats.kinds import ACTIVATIONS, CV
+from harness.forks.known import OPENCV
+from harness.formats.kinds import ACTIVATIONS
 from harness.reference.boxes import Candidates
 
 INSTALL = 'pip install "opencv-python-headless<5" (the extra `opencv`)'
@@ -25,11 +26,11 @@ class OpenCV:
     def __init__(self) -> None:
         if not available():
             raise EngineError(f"OpenCV {cv2.__version__} cannot read darknet files. Run {INSTALL}.")
-        self.about = Description("opencv", CV, f"OpenCV {cv2.__version__}")
+        self.about = Description("opencv", OPENCV, f"OpenCV {cv2.__version__}")
 
     @contextmanager
     def run(self, job: Job, threads: int) -> Iterator[Iterator[Record]]:
-        job.stage(CV)
+        job.stage(OPENCV)
         yield _records(job)
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from harness.errors import BadInput
 from harness.files import StrPath, existing
 
@@ -80,3 +82,12 @@ def edit(text: str, changes: Iterable[tuple[Section, Mapping[str, object]]]) -> 
                 end = "\r\n" if header.endswith("\r\n") else "\n"
                 lines[section.line - 1] = f"{header.rstrip()}{end}{key}={value}{end}"
     return "".join(lines)
+
+
+def spell(value: object) -> str:
+    """A value as every fork's parser reads it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(spell, value))
+    if isinstance(value, float):
+        return np.format_float_positional(np.float32(value), trim="-")
+    return str(value)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.formats.forks import spell
-from harness.formats.layer import Difference, Layer
+from harness.causes import Cause, Difference
+from harness.formats.cfg import spell
+from harness.formats.layer import Layer
 from harness.formats.network import Network
 
 
@@ -40,7 +41,7 @@ def decoding_differences(
         changes.append(f"scale_x_y={wanted.scale:.6g} at line {head.line('scale_x_y')}")
     if changes:
         message = f"{head.place()}: {whose} decodes boxes differently from the cfg."
-        yield Difference("box-decoding", head.index, message, f"Set {', '.join(changes)}.")
+        yield Difference(Cause.BOX_DECODING, head.index, message, f"Set {', '.join(changes)}.")
     # Half precision keeps an anchor to about one part in a thousand.
     if wanted.anchors.shape != found.anchors.shape or not np.allclose(
         wanted.anchors, found.anchors, 1e-3
@@ -53,4 +54,4 @@ def decoding_differences(
             f"{head.place('anchors')}: mask={spell(head['mask'])} picks the anchors {ours}, and "
             f"{whose} uses {theirs}. The weights are not at fault."
         )
-        yield Difference("anchors", head.index, message, "Correct anchors or mask in the cfg.")
+        yield Difference(Cause.ANCHORS, head.index, message, "Correct anchors or mask in the cfg.")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.errors import BadInput
-from harness.formats.layer import Difference
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.formats.weights import WeightsFile
@@ -24,7 +24,9 @@ def impostor(file: WeightsFile) -> Difference | None:
     found = next((name for mark, name in _IMPOSTORS.items() if start.startswith(mark)), None)
     found = found or (f"only {file.size} bytes" if file.size < 20 else "no darknet header")
     message = f"{file.path}: expected darknet weights, found {found}."
-    return Difference("not-weights", None, message, "Check the path, or download the file again.")
+    return Difference(
+        Cause.NOT_WEIGHTS, None, message, "Check the path, or download the file again."
+    )
 
 
 def misfit(file: WeightsFile, net: Network) -> Difference | None:
@@ -34,7 +36,7 @@ def misfit(file: WeightsFile, net: Network) -> Difference | None:
     if real in (0, 12, 16, 20, 24) and (real != header.size or not header.plausible):
         says = f"says version {header.version}" if header.plausible else "has no valid version"
         return Difference(
-            "header",
+            Cause.HEADER,
             first,
             f"{file.path}: the header is {real} bytes long but {says}, so darknet reads "
             f"{header.size} bytes and shifts every weight.",
@@ -47,14 +49,14 @@ def misfit(file: WeightsFile, net: Network) -> Difference | None:
         return None
     sizes = f"{file.path}: expected {wanted + header.size:,} bytes for {net.file}, found "
     sizes += f"{file.size:,}"
-    cause = "long-file" if payload > wanted else "short-file"
+    cause = Cause.LONG_FILE if payload > wanted else Cause.SHORT_FILE
     if classes := _fitting_classes(net, payload):
         message = f"{sizes}. It would fit classes={classes}, not {net.classes}."
         fix = f"Set classes={classes} in each head, and the filters before it to match."
         return Difference(cause, net.heads[0].sources[0], message, fix)
     if 2 * payload == wanted:
         message = f"{sizes}: two bytes a value, so it holds half-precision numbers."
-        return Difference("half-precision", first, message, "Cast to float32 before writing.")
+        return Difference(Cause.HALF_PRECISION, first, message, "Cast to float32 before writing.")
     if payload > wanted:
         message = f"{sizes}. Darknet would ignore the last {payload - wanted:,} bytes."
         return Difference(cause, None, message, "Check that the cfg is this model's own.")
@@ -65,7 +67,7 @@ def misfit(file: WeightsFile, net: Network) -> Difference | None:
             f"{listed([layer.index for layer in missing], 200)}."
         )
         fix = "It serves to start training. For inference, write every layer."
-        return Difference("partial-file", missing[0].index, message, fix)
+        return Difference(Cause.PARTIAL_FILE, missing[0].index, message, fix)
     message = f"{sizes}. It ends inside {missing[0]} (line {missing[0].line()})."
     fix = "If it was cut off, download or write it again. Otherwise it belongs to another cfg."
     return Difference(cause, missing[0].index, message, fix)
@@ -94,18 +96,18 @@ def unusable(file: WeightsFile, net: Network | None) -> Difference | None:
             if finite.size
             else ""
         )
-        return None if finite.all() else Difference("not-finite", None, message, fix)
+        return None if finite.all() else Difference(Cause.NOT_FINITE, None, message, fix)
     for layer in filter(file.holds, net.weighted):
         if problem := flaw(Params(file.arrays(layer))):
             message = f"{file.path}, byte {file.offset(layer):,}, {layer}: {problem}."
-            return Difference("not-finite", layer.index, message, fix)
+            return Difference(Cause.NOT_FINITE, layer.index, message, fix)
     return None
 
 
 def read_params(file: WeightsFile, net: Network, partial: bool = False) -> dict[int, Params]:
     """Every layer's arrays, or with `partial` those of the layers before a clean cutoff."""
     problem = misfit(file, net)
-    if not problem or (partial and problem.cause == "partial-file"):
+    if not problem or (partial and problem.cause == Cause.PARTIAL_FILE):
         problem = unusable(file, net)
     if problem:
         raise BadInput(f"{problem.message} {problem.fix}")

@@ -49,15 +49,5 @@ class Layer:
             raise BadInput(f"{self.place(key)}: {message}")
 
 
-@dataclass(frozen=True)
-class Difference:
-    """A known way in which darknet's side departs from PyTorch's."""
-
-    cause: str
-    layer: int | None
-    message: str
-    fix: str
-
-
 def dims(shape: tuple[int, ...]) -> str:
     return "×".join(map(str, shape)) or "a scalar"

@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from harness.formats.kinds import A, H
+from harness.forks.fork import Fork
 from harness.formats.network import Network
 
 OVERLAP = 0.45  # fixed in every fork's test_detector
-OPENCV_REGION_OVERLAP = 0.4  # its region layer suppresses on its own
 DROPPED, UNSURE, KEPT = 0, 1, 2
 
 
-def distance_power(net: Network, fork: str) -> float | None:
+def distance_power(net: Network, fork: Fork) -> float | None:
     """The exponent of the centre-distance term that `fork` takes off the IoU, if it has one."""
-    options = net.heads[-1].options if net.heads and fork in (A, H) else {}
+    options = net.heads[-1].options if net.heads and fork.has_nms_kind else {}
     return {"greedynms": 0.6, "diounms": options.get("beta_nms")}.get(options.get("nms_kind", ""))
 
 

@@ -4,14 +4,14 @@ from collections import Counter
 from pathlib import Path
 
 from harness.console import listed, printable
-from harness.formats.forks import TITLES
+from harness.forks.known import FORKS
 from harness.verify.result import ImageResult, Result
 
 MOST_IMAGES = 20
 
 
 def headline(result: Result) -> str:
-    engine = f"{TITLES[result.fork]} ({result.engine}{', CUDA' * result.cuda})"
+    engine = f"{FORKS[result.fork].title} ({result.engine}{', CUDA' * result.cuda})"
     other = "your model" if result.reference == "model" else "PyTorch built from the cfg"
     if result.passed:
         return f"PASS: {engine} agrees with {other}"

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from harness.causes import Cause, Difference
 from harness.formats.kinds import DARKNETS
-from harness.formats.layer import IMAGE, Difference, Layer
+from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.tracing import heads
@@ -81,7 +82,7 @@ def _attempt(model: Model, net: Network, ends: list[Node]) -> tuple[Binding, Mat
 def _unrepairable(layer: Layer) -> Difference:
     message = f"{layer.place()}: the model joins this layer's channels in another order."
     return Difference(
-        "reversed-concat", layer.index, message, "Reorder layers= in the route before it."
+        Cause.REVERSED_CONCAT, layer.index, message, "Reorder layers= in the route before it."
     )
 
 

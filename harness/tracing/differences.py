@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from harness.causes import Cause, Difference
 from harness.formats.decoding import Decoding, decoding_differences
-from harness.formats.layer import Difference, Layer
+from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.reference.operations import OPERATIONS
@@ -31,13 +32,15 @@ def strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]:
             f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
             "this layer plain RGB in 0..1."
         )
-        yield Difference("normalisation", 0, message, "Use `export`, which adds a layer for it.")
+        yield Difference(
+            Cause.NORMALISATION, 0, message, "Use `export`, which adds a layer for it."
+        )
 
 
 def layer_differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterator[Difference]:
-    def differ(cause: str, key: str, cfg: object, model: object) -> Difference:
+    def differ(cause: Cause, key: str, cfg: object, model: object) -> Difference:
         where = (
-            node.activator if cause == "activation" and node.activator else node.origin
+            node.activator if cause == Cause.ACTIVATION and node.activator else node.origin
         ).place()
         message = f"{layer.place(key)}: the cfg has {cfg} and the model {model}, at {where}."
         return Difference(
@@ -47,25 +50,32 @@ def layer_differences(net: Network, layer: Layer, theirs: Node, node: Node) -> I
     if layer.kind in ("reorg", "reorg3d") and node.moved is not None:
         index = torch.arange(math.prod(layer.inputs[0])).view(1, *layer.inputs[0])
         if not np.array_equal(OPERATIONS[layer.kind](layer, index)[0], node.moved):
-            yield differ("operation", "", f"[{layer.kind}]", "another order of the values")
+            yield differ(Cause.OPERATION, "", f"[{layer.kind}]", "another order of the values")
         return
     if layer.kind != node.kind and not node.params:
-        yield differ("operation", "", f"[{layer.kind}]", node.options.get("what", f"[{node.kind}]"))
+        yield differ(
+            Cause.OPERATION, "", f"[{layer.kind}]", node.options.get("what", f"[{node.kind}]")
+        )
         return
     if theirs.activation != node.activation and not squashes(net, layer, node):
-        yield differ("activation", "activation", f"activation={theirs.activation}", node.activation)
+        yield differ(
+            Cause.ACTIVATION, "activation", f"activation={theirs.activation}", node.activation
+        )
     pools = "pool" in layer.kind and layer.kind != "avgpool"
     if pools and (pool_size(theirs) != pool_size(node)):
-        yield differ("pool-size", "size", f"size={pool_size(theirs)}", pool_size(node))
+        yield differ(Cause.POOL_SIZE, "size", f"size={pool_size(theirs)}", pool_size(node))
     elif pools and "zeros" in node.options:
-        yield differ("pool-padding", "padding", "padding that is ignored", "padding with zeros")
+        yield differ(Cause.POOL_PADDING, "padding", "padding that is ignored", "padding with zeros")
     elif pools:
         starts = {n.options["size"] - 2 * (n.options["padding"] // 2) for n in (theirs, node)}
         strides = all(layer[key] == node.options[key] for key in ("stride_x", "stride_y"))
         ends = strides and layer.inputs[0] == node.sources[0].shape and layer.shape != node.shape
         if len(starts) > 1 or ends:
             yield differ(
-                "pool-padding", "padding", f"padding={layer['padding']}", node.options["padding"]
+                Cause.POOL_PADDING,
+                "padding",
+                f"padding={layer['padding']}",
+                node.options["padding"],
             )
     neutral = dict.fromkeys(
         ("stride_x", "stride_y", "dilation", "groups", "scale", "alpha", "beta"), 1
@@ -75,7 +85,7 @@ def layer_differences(net: Network, layer: Layer, theirs: Node, node: Node) -> I
     for key, default in neutral.items():
         if layer.options.get(key, default) != (found := node.options.get(key, default)):
             name = key.removesuffix("_x").removesuffix("_y")
-            cause = name if name in ("stride", "padding") else "operation"
+            cause = {"stride": Cause.STRIDE, "padding": Cause.PADDING}.get(name, Cause.OPERATION)
             yield differ(cause, name, f"{name}={layer.options.get(key, default)}", found)
             break
 
@@ -121,7 +131,7 @@ def head_differences(
             )
             fix = "Set the class filter's weights to 0 and its bias to 20 in the model."
             if not _always_sure(params[head.sources[0]]):
-                yield Difference("class-ignored", head.index, message, fix)
+                yield Difference(Cause.CLASS_IGNORED, head.index, message, fix)
 
 
 def _always_sure(params: Params) -> bool:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.errors import BadInput
+from harness.forks.known import FORKS, ORIGINAL
+from harness.forks.support import able_forks, misreadings
 from harness.formats import cfg
+from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding
-from harness.formats.forks import misreadings, runs_on, spell
-from harness.formats.kinds import ACTIVATIONS, DARKNETS, KINDS, P
+from harness.formats.kinds import ACTIVATIONS, DARKNETS, KINDS
 from harness.formats.layer import IMAGE
 from harness.formats.network import Network, parse_network
 from harness.tracing.graph import Node, in_order
@@ -34,14 +36,17 @@ def write_cfg(
     for fork in DARKNETS:
         writer = _Writer(rewrite(lower(trace, ends), fork), heads)
         drafts[fork] = parse_network(cfg.dump(writer.sections), file), writer.origins
-    able = [fork for fork, (net, _) in drafts.items() if not misreadings(net, fork)]
+    able = [fork for fork, (net, _) in drafts.items() if not misreadings(net, FORKS[fork])]
     if target is None and able:
         nets = [drafts[fork][0] for fork in able]
-        return max(nets, key=lambda net: (P in runs_on(net), len(runs_on(net)), -len(net.layers)))
+        return max(
+            nets,
+            key=lambda net: (ORIGINAL in able_forks(net), len(able_forks(net)), -len(net.layers)),
+        )
     net, origins = drafts[target or DARKNETS[1]]
     if target in able:
         return net
-    problem = misreadings(net, target or DARKNETS[1])[0]
+    problem = misreadings(net, FORKS[target or DARKNETS[1]])[0]
     reason = problem.message.split("]: ", 1)[1]
     advice = f"Use --target {' or '.join(able)}." if able else "No target can take this model."
     raise BadInput(f"{origins[problem.layer or 0].place()}: {reason} {advice}")

@@ -34,9 +34,9 @@ class Model:
         for name, values in (("--mean", self.mean), ("--std", self.std)):
             if len(values) not in (0, 1, x.shape[1]) or (name == "--std" and 0 in values):
                 raise BadInput(f"Expected {x.shape[1]} usable numbers in {name}, found {values}.")
-        x = x.flip(1) if self.bgr else x
         x = x - torch.tensor(self.mean).view(1, -1, 1, 1) if self.mean else x
         x = x / torch.tensor(self.std).view(1, -1, 1, 1) if self.std else x
+        x = x.flip(1) if self.bgr else x  # last, since mean and std are given red first
         with _evaluating(self.module), torch.no_grad():
             return list(_tensors(self.module(x)))
 

@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.engines.external import JSON_FLOOR
 from harness.engines.job import Engine, Job, cores
 from harness.engines.records import BOXES, CANDIDATES, END, PRINTED, Record, prefetched
-from harness.formats.kinds import CV, P
+from harness.forks.fork import Fork
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.reference import nms
@@ -96,7 +95,7 @@ def compare(engine: Engine, job: Job, side: Side, tolerance: float) -> Iterator[
 
 
 def _one_image(
-    frame: _Frame, job: Job, image: str, side: Side, fork: str, tolerance: float
+    frame: _Frame, job: Job, image: str, side: Side, fork: Fork, tolerance: float
 ) -> Outcome:
     net, outcome = job.net, Outcome(image)
     ours: list[Candidates] = []
@@ -136,14 +135,14 @@ class _Boxes:
     expected: Candidates
     found: dict[int, np.ndarray]
     net: Network
-    fork: str
+    fork: Fork
     threshold: float
 
     def pairings(self, tolerance: float) -> dict[int, Pairing]:
         slack, pixel = min(BOX_SLACK * tolerance, MOST_SLACK), 1 / max(self.net.shape[1:])
         pairings: dict[int, Pairing] = {}
         for tag, found in sorted(self.found.items(), reverse=True):  # the candidates first
-            floor = JSON_FLOOR if tag == PRINTED and self.fork != P else 0
+            floor = self.fork.lowest_printed_score if tag == PRINTED else 0
             threshold = max(self.threshold, floor)
             rows, doubt = self.expected.above(threshold * (1 - slack)), slack
             if (before := pairings.get(CANDIDATES)) and not before.unmatched:
@@ -153,15 +152,15 @@ class _Boxes:
             fate = np.full(len(rows), nms.KEPT)
             if tag != CANDIDATES:
                 fate = nms.suppress(rows, threshold, doubt, nms.distance_power(self.net, self.fork))
-            elif self.fork == CV and self.net.heads[0].kind == "region":
-                fate = nms.suppress(rows, threshold, slack, limit=nms.OPENCV_REGION_OVERLAP)
+            elif self.fork.region_overlap and self.net.heads[0].kind == "region":
+                fate = nms.suppress(rows, threshold, slack, limit=self.fork.region_overlap)
             fate[(fate == nms.KEPT) & (rows[:, 5] <= threshold * (1 + slack))] = nms.UNSURE
             pairings[tag] = pair(rows, fate, found, slack, pixel)
         return pairings
 
 
 def _boxes(outcome: Outcome, boxes: _Boxes, tolerance: float) -> None:
-    if boxes.fork == CV and len(rows := boxes.found[CANDIDATES]) < 20_000:
+    if not boxes.fork.suppresses and len(rows := boxes.found[CANDIDATES]) < 20_000:
         # OpenCV leaves suppression to its caller.
         boxes.found[BOXES] = rows[nms.suppress(rows, 0) == nms.KEPT]
     pairings = boxes.pairings(tolerance)

@@ -11,12 +11,11 @@ import torch
 
 from harness.engines.job import Description
 from harness.files import sha256
+from harness.forks.support import loader_note
 from harness.formats import cfg
-from harness.formats.forks import TITLES, loader_note
-from harness.formats.kinds import CV, A, H
 from harness.formats.network import Network
 from harness.formats.weights import WeightsFile
-from harness.source import Source
+from harness.sources.source import Source
 from harness.verify.result import LayerResult
 
 
@@ -48,7 +47,7 @@ def engine_notes(net: Network, about: Description) -> Iterator[str]:
     if net.shape[0] != 3:
         yield loader_note(net.shape[0])
     nms_kind = net.heads[-1].options.get("nms_kind", "default") if net.heads else "default"
-    if nms_kind != "default" and about.fork not in (A, H):
-        yield f"Boxes were suppressed by plain IoU, since {TITLES[about.fork]} has no nms_kind."
-    if about.fork == CV and any(head.kind == "region" for head in net.heads):
+    if nms_kind != "default" and not about.fork.has_nms_kind:
+        yield f"Boxes were suppressed by plain IoU, since {about.fork.title} has no nms_kind."
+    if about.fork.region_overlap and any(head.kind == "region" for head in net.heads):
         yield "OpenCV suppresses a region's boxes from an IoU of 0.4, and darknet from 0.45."

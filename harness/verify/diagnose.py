@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.engines.job import Description, Job
+from harness.forks.fork import Fork
+from harness.forks.known import ALEXEYAB, HANK
+from harness.forks.support import misreadings
 from harness.formats.fit import misfit
-from harness.formats.forks import TITLES, as_read, misreadings, norm_divisor
-from harness.formats.kinds import A, H
-from harness.formats.layer import Difference, dims
+from harness.formats.layer import dims
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile
@@ -22,18 +24,18 @@ from harness.verify.tally import Tally
 
 def file_fault(file: WeightsFile, net: Network, params: Mapping[int, Params]) -> Difference | None:
     size = misfit(file, net)
-    if size and size.cause in ("header", "half-precision"):
+    if size and size.cause in (Cause.HEADER, Cause.HALF_PRECISION):
         return size
     fault = first_fault(file, net, params)
-    if size and fault and fault.cause in ("unknown", "wrong-filter"):
+    if size and fault and fault.cause in (Cause.UNKNOWN, Cause.WRONG_FILTER):
         return Difference(size.cause, fault.layer, f"{size.message} {fault.message}", size.fix)
-    if size and size.cause == "partial-file" and not fault:
-        return Difference("short-file", size.layer, size.message, size.fix)
+    if size and size.cause == Cause.PARTIAL_FILE and not fault:
+        return Difference(Cause.SHORT_FILE, size.layer, size.message, size.fix)
     return fault or size
 
 
 def as_engine_reads(params: Mapping[int, Params], about: Description) -> dict[int, Params]:
-    return {i: as_read(p, about.fork, about.cuda) for i, p in params.items()}
+    return {i: about.fork.as_read(p, about.cuda) for i, p in params.items()}
 
 
 @np.errstate(all="ignore")
@@ -46,7 +48,7 @@ def explain(
     tolerance: float,
 ) -> Difference:
     """For a layer whose output differs although the bytes and the graphs agree."""
-    net, layer, title = job.net, bad.layer, TITLES[about.fork]
+    net, layer, title = job.net, bad.layer, about.fork.title
     for problem in misreadings(net, about.fork):
         if problem.layer == layer.index:
             return problem
@@ -54,7 +56,9 @@ def explain(
         message = (
             f"{layer.place()}: PyTorch's own output holds NaN or infinity, which proves nothing."
         )
-        return Difference("not-finite", layer.index, message, "Check the weights and the images.")
+        return Difference(
+            Cause.NOT_FINITE, layer.index, message, "Check the weights and the images."
+        )
     read = as_engine_reads({x.index: Params(file.arrays(x)) for x in net.weighted}, about)
     with torch.no_grad():
         outputs = Darknet(net, read).outputs(torch.from_numpy(job.input(bad.image)))
@@ -66,15 +70,15 @@ def explain(
         eps = listed(sorted({f"{p.eps:g}" for p in params.values() if p.normalised}))
         message = (
             f"{layer.place()}: the layout is right, but {title} divides by "
-            f"{norm_divisor(about.fork, about.cuda)} and the model by sqrt(variance + {eps}). "
+            f"{about.fork.norm_divisor(about.cuda)} and the model by sqrt(variance + {eps}). "
             f"That changes a filter's gain by up to {drift:.2%}."
         )
         return Difference(
-            "bn-eps", layer.index, message, "Convert without --verbatim, which allows for it."
+            Cause.BN_EPS, layer.index, message, "Convert without --verbatim, which allows for it."
         )
     if off >= gap / 2 and about.name in ("opencv", "external"):
         fix = "Deploy on another engine, or avoid this layer."
-        if about.fork in (A, H) and layer.kind == "maxpool" and layer["stride_x"] == 1:
+        if about.fork in (ALEXEYAB, HANK) and layer.kind == "maxpool" and layer["stride_x"] == 1:
             fix = "Build it without AVX, whose code gets such a pool wrong in the first 8 columns."
         elif layer.options.get("activation") == "swish" and np.isnan(bad.found).any():
             fix = "Build it with -O3: under -Ofast its swish gives NaN for inputs below about -88."
@@ -82,10 +86,13 @@ def explain(
             f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
             f"the layer differently from darknet's definition. {evidence}"
         )
-        return Difference("engine", layer.index, message, fix)
+        return Difference(Cause.ENGINE, layer.index, message, fix)
     message = f"{layer.place()}: the output differs, and no known cause fits. {evidence}"
     return Difference(
-        "unknown", layer.index, message, "If the error is as small as rounding, raise --tolerance."
+        Cause.UNKNOWN,
+        layer.index,
+        message,
+        "If the error is as small as rounding, raise --tolerance.",
     )
 
 
@@ -118,15 +125,15 @@ def _evidence(bad: BadLayer, tolerance: float) -> str:
     )
 
 
-def explain_boxes(net: Network, tally: Tally, fork: str, own_decoder: bool) -> Difference:
+def explain_boxes(net: Network, tally: Tally, fork: Fork, own_decoder: bool) -> Difference:
     """For boxes that differ although no layer does."""
     if not tally.errors:
-        message = f"The boxes differ, and {TITLES[fork]} gave no layers to show where that begins."
-        return Difference("unknown", None, message, "Check the same files with --engine auto.")
+        message = f"The boxes differ, and {fork.title} gave no layers to show where that begins."
+        return Difference(Cause.UNKNOWN, None, message, "Check the same files with --engine auto.")
     if tally.candidates_differ and own_decoder:
         message = f"{net.heads[0].place()}: every layer agrees, but the model decodes other boxes."
         fix = "Check anchors, mask, scale_x_y and new_coords."
-        return Difference("box-decoding", net.heads[0].index, message, fix)
+        return Difference(Cause.BOX_DECODING, net.heads[0].index, message, fix)
     step = "decodes" if tally.candidates_differ else "suppresses"
-    message = f"Every layer agrees, so this is the doing of {TITLES[fork]}: it {step} other boxes."
-    return Difference("engine", None, message, "Deploy on another engine.")
+    message = f"Every layer agrees, so this is the doing of {fork.title}: it {step} other boxes."
+    return Difference(Cause.ENGINE, None, message, "Deploy on another engine.")

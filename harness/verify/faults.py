@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from harness.causes import Cause, Difference
 from harness.console import listed
-from harness.formats.layer import IMAGE, Difference, Layer
+from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, as_original_cpu, stored
 from harness.formats.weights import WeightsFile
@@ -55,7 +56,7 @@ class _Suspect:
     found: Arrays
     wanted: Arrays  # as a plain copy, or as `convert` writes them
 
-    def says(self, cause: str, what: str, fix: str, layer: int | None = None) -> Difference:
+    def says(self, cause: Cause, what: str, fix: str, layer: int | None = None) -> Difference:
         message = f"{self.file.path}, byte {self.file.offset(self.layer):,}, {self.layer}: {what}."
         return Difference(cause, self.layer.index if layer is None else layer, message, fix)
 
@@ -76,12 +77,12 @@ def _half_precision(s: _Suspect) -> Iterator[Difference]:
         )
         if is_brain_float or np.array_equal(found, wanted.astype(np.float16)):
             yield s.says(
-                "half-precision", "the values are rounded to 16 bits", "Convert from float32."
+                Cause.HALF_PRECISION, "the values are rounded to 16 bits", "Convert from float32."
             )
     packed = s.file.floats(s.file.offset(s.layer), s.layer.floats, "<f2")
     if np.array_equal(packed, np.hstack([a.ravel() for a in s.wanted.values()]).astype(np.float16)):
         yield s.says(
-            "half-precision", "it holds two bytes a value", "Cast to float32 before writing."
+            Cause.HALF_PRECISION, "it holds two bytes a value", "Cast to float32 before writing."
         )
 
 
@@ -97,7 +98,7 @@ def _array_order(s: _Suspect) -> Iterator[Difference]:
         flat = flat[s.wanted[name].size :]
     if order != list(s.wanted):
         yield s.says(
-            "bn-order",
+            Cause.BN_ORDER,
             f"the arrays are in the order {', '.join(order)}",
             f"Write {', '.join(s.wanted)}.",
         )
@@ -110,11 +111,15 @@ def _kernel_layout(s: _Suspect) -> Iterator[Difference]:
     if kernel.ndim == 2:
         if _close(found, kernel.T):
             yield s.says(
-                "connected-transposed", "the matrix is transposed", "Write it as outputs × inputs."
+                Cause.CONNECTED_TRANSPOSED,
+                "the matrix is transposed",
+                "Write it as outputs × inputs.",
             )
         if _close(found, kernel.reshape(-1, *s.layer.inputs[0]).transpose(0, 2, 3, 1)):
             yield s.says(
-                "kernel-layout", "the inputs are flattened as H, W, C", "Flatten them as C, H, W."
+                Cause.KERNEL_LAYOUT,
+                "the inputs are flattened as H, W, C",
+                "Flatten them as C, H, W.",
             )
         return
     fix = "Write it as PyTorch holds it: filters, channels, height, width (OIHW), not flipped."
@@ -128,9 +133,9 @@ def _kernel_layout(s: _Suspect) -> Iterator[Difference]:
     ):
         if _close(found, kernel.transpose(axes)):
             how = known.get(axes, f"in {''.join('OIHW'[i] for i in axes)} order")
-            yield s.says("kernel-layout", f"the kernel is {how}", fix)
+            yield s.says(Cause.KERNEL_LAYOUT, f"the kernel is {how}", fix)
     if any(_close(found, np.flip(kernel, axes)) for axes in ((-2, -1), -2, -1)):
-        yield s.says("kernel-layout", "the kernel is flipped", fix)
+        yield s.says(Cause.KERNEL_LAYOUT, "the kernel is flipped", fix)
 
 
 def _other_layer(s: _Suspect) -> Iterator[Difference]:
@@ -144,9 +149,9 @@ def _other_layer(s: _Suspect) -> Iterator[Difference]:
             what = f"these are the arrays of {other} ({s.params[other.index].key})"
             if s.file.size < s.file.header.size + 4 * s.net.floats and other.index > s.layer.index:
                 yield s.says(
-                    "layer-skipped", f"this layer is left out; {what}", "Write every layer."
+                    Cause.LAYER_SKIPPED, f"this layer is left out; {what}", "Write every layer."
                 )
-            yield s.says("layers-swapped", what, "Write the layers in the cfg's order.")
+            yield s.says(Cause.LAYERS_SWAPPED, what, "Write the layers in the cfg's order.")
 
 
 def _through_pools(net: Network, index: int) -> int:
@@ -165,13 +170,13 @@ def _input_channels(s: _Suspect) -> Iterator[Difference]:
         if _close(found, kernel[:, ::-1]):
             fix = "Darknet feeds RGB. Order the first kernel's input channels to match."
             yield s.says(
-                "rgb-bgr", "the kernel's input channels are reversed: BGR against RGB", fix
+                Cause.RGB_BGR, "the kernel's input channels are reversed: BGR against RGB", fix
             )
         ratio = (found * kernel).sum((0, 2)) / (kernel * kernel).sum((0, 2))
         if _close(found, kernel * ratio[:, None]):
             what = f"the input channels are scaled by {listed([f'{r:.4g}' for r in ratio])}"
             yield s.says(
-                "normalisation", what, "Darknet feeds 0..1. Scale the kernel as the model does."
+                Cause.NORMALISATION, what, "Darknet feeds 0..1. Scale the kernel as the model does."
             )
     elif (route := s.net.layers[source]).kind == "route":
         widths = [shape[0] // route["groups"] for shape in route.inputs]
@@ -181,7 +186,7 @@ def _input_channels(s: _Suspect) -> Iterator[Difference]:
             if any(_close(a[:8], np.hstack([part[:8] for part in order])) for order in orders):
                 what = f"the kernel expects {route} (line {route.line()}) to join in another order"
                 fix = "Reorder layers= in that route, or convert with --model, which repairs it."
-                yield s.says("reversed-concat", what, fix, route.index)
+                yield s.says(Cause.REVERSED_CONCAT, what, fix, route.index)
 
 
 def _epsilon(s: _Suspect) -> Iterator[Difference]:
@@ -192,7 +197,7 @@ def _epsilon(s: _Suspect) -> Iterator[Difference]:
         if np.allclose(shift, added, 0.01, 1e-6 * np.abs(variance)):
             what = f"the layout is right, but {added:.3g} was added to every variance"
             yield s.says(
-                "bn-eps",
+                Cause.BN_EPS,
                 what,
                 f"The model's epsilon is {s.params[s.layer.index].eps:g}. Use `convert`.",
             )
@@ -239,9 +244,9 @@ def _unexplained(suspects: list[_Suspect], wrong: np.ndarray) -> Difference:
             f"filter {listed(wrong.tolist())} of {count} differs from the checkpoint in its {names}"
         )
         return s.says(
-            "wrong-filter", what, "The file is damaged or from another epoch. Convert again."
+            Cause.WRONG_FILTER, what, "The file is damaged or from another epoch. Convert again."
         )
     name = (differing(s) or list(s.found))[0]
     found, wanted = (listed([f"{v:.4g}" for v in a[name].flat[:3]]) for a in (s.found, s.wanted))
     what = f"{len(wrong)} of {count} filters differ in {names}; {name} starts {found}, not {wanted}"
-    return s.says("unknown", what, "Check that the file was made from this checkpoint.")
+    return s.says(Cause.UNKNOWN, what, "Check that the file was made from this checkpoint.")

@@ -7,13 +7,11 @@ from harness.errors import BadInput
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.images import photograph
-from harness.memory import reusing_memory
 from harness.tracing.bind import Binding
 from harness.verify.compare import TOLERANCE, layer_error
 from harness.verify.sides import CfgSide, ModelSide
 
 
-@reusing_memory()
 def rehearse(net: Network, binding: Binding) -> None:
     """A trace misses what a model computes outside torch, in NumPy for example."""
     x = torch.from_numpy(photograph(net.shape))

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from harness.causes import Cause, Difference
 from harness.console import progress
 from harness.engines.job import Engine, Job
 from harness.errors import EngineError
-from harness.formats.layer import Difference
 from harness.formats.weights import WeightsFile
-from harness.source import Source
+from harness.sources.source import Source
 from harness.verify import describe, diagnose
 from harness.verify.compare import compare
 from harness.verify.result import Result
@@ -19,7 +19,7 @@ from harness.verify.staging import Staged
 from harness.verify.tally import Tally
 
 _NO_EVIDENCE = Difference(
-    "no-evidence",
+    Cause.NO_EVIDENCE,
     None,
     "The network gave no box and no varying output that both sides could be compared on.",
     "Pass --images on which the model finds something.",
@@ -56,7 +56,7 @@ def verify(
     return Result(
         verdict="fail" if problem else "pass",
         engine=about.name,
-        fork=about.fork,
+        fork=about.fork.name,
         cuda=about.cuda,
         reference="model" if source.binding else "cfg",
         tolerance=tolerance,

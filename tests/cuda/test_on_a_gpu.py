@@ -6,9 +6,8 @@ import pytest
 
 import harness
 from harness.formats.network import read_network
-from harness.source import read_source
 from tests.support import detectors
-from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, SCENE, cfg_file, passed
+from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, SCENE, cfg_file, params_of, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
 from tests.support.networks import fixed
 from tests.support.planted import faults
@@ -38,7 +37,7 @@ def test_every_kind(here, body):
 
 def test_planted_faults(here):
     net = read_network(CFG)
-    for fault in faults(net, read_source(CHECKPOINT, net, {}).params):
+    for fault in faults(net, params_of(CHECKPOINT, net)):
         Path("bad.weights").write_bytes(fault.data)
         result = harness.demo(weights="bad.weights", images=SCENE, cuda=True)
         assert (result.cause, result.first_bad_layer) == (fault.cause, fault.layer)

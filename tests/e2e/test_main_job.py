@@ -51,10 +51,10 @@ def test_full_yolov3(source, tmp_path, model):
 @pytest.mark.parametrize("name", ["beta and gamma swapped", "HWIO", "20-byte header, version 0.0"])
 def test_it_can_fail(here, name):
     from harness.formats.network import read_network
-    from harness.source import read_source
+    from tests.support.common import params_of
 
     net = read_network(CFG)
-    fault = next(f for f in faults(net, read_source(CHECKPOINT, net, {}).params) if f.name == name)
+    fault = next(f for f in faults(net, params_of(CHECKPOINT, net)) if f.name == name)
     (here / "bad.weights").write_bytes(fault.data)
     done = cli("demo", "--weights", "bad.weights")
     assert done.returncode == 1

@@ -12,8 +12,16 @@ from harness.formats import cfg as cfg_text
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
 from harness.sample.model import ShapesYolo
-from harness.source import read_source
-from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, SCENE, cfg_file, saved, state
+from tests.support.common import (
+    ASTRONAUT,
+    CFG,
+    CHECKPOINT,
+    SCENE,
+    cfg_file,
+    params_of,
+    saved,
+    state,
+)
 from tests.support.networks import conv
 from tests.support.planted import faults
 from tests.support.seeded import seeded_checkpoint
@@ -30,7 +38,7 @@ def test_faults_in_the_file(request, here, which):
         golden = request.getfixturevalue("golden")
         checkpoint, cfg, image = golden.checkpoint, golden.cfg, ASTRONAUT
     net, wrong = read_network(cfg), []
-    planted = list(faults(net, read_source(checkpoint, net, {}).params))
+    planted = list(faults(net, params_of(checkpoint, net)))
     for fault in planted:
         (here / "bad.weights").write_bytes(fault.data)
         result = harness.check(checkpoint, cfg=cfg, weights="bad.weights", images=image)

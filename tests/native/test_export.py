@@ -160,7 +160,7 @@ def test_case_6_the_order_of_declaration_does_not_matter(here):
     cfg.write_text(cfg.read_text().replace("layers=2,0", "layers=0,2"))
     result = passed(harness.check(model=model, cfg=cfg))
     assert [layer.key for layer in result.layers[1:3]] == ["b.weight", "a.weight"]
-    assert "another order than layers 3" in result.notes[-1]
+    assert any("another order than layers 3" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import harness
 from harness.api.check import SAMPLE
 from harness.files import shipped
 from harness.report.text import text
+from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT, CFG = SAMPLE / "shapes.pt", SAMPLE / "shapes.cfg"
@@ -21,6 +23,10 @@ COMMAND = [sys.executable, "-m", "harness"]
 
 def state():
     return torch.load(CHECKPOINT, weights_only=True)
+
+
+def params_of(checkpoint, net):
+    return read_source(SourceRequest(checkpoint), net).params
 
 
 def saved(thing, path="model.pth", **options):

@@ -4,7 +4,8 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from harness import BadInput
-from harness.formats.forks import misreadings
+from harness.forks.known import FORKS
+from harness.forks.support import misreadings
 from harness.formats.kinds import ACTIVATIONS, P
 from harness.formats.network import parse_network
 
@@ -95,7 +96,7 @@ def random_network(draw, fork=P):
     def runs(candidate):
         text = f"[net] width={width} height={height} channels=3 {candidate}".replace(" ", "\n")
         try:
-            return not misreadings(parse_network(text), fork)
+            return not misreadings(parse_network(text), FORKS[fork])
         except BadInput:
             return False
 

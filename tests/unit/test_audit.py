@@ -11,13 +11,12 @@ import harness
 from harness import BadInput
 from harness.checkpoint.audit import audit
 from harness.formats import cfg
+from harness.formats.cfg import spell
 from harness.formats.fit import read_params
-from harness.formats.forks import spell
 from harness.formats.network import parse_network, read_network
 from harness.formats.weights import WeightsFile
 from harness.sample.model import ShapesYolo
-from harness.source import read_source
-from tests.support.common import CFG, converted, saved, state
+from tests.support.common import CFG, converted, params_of, saved, state
 
 DETECTORS = [
     "yolo-fastest-1.0/yolo-fastest",
@@ -66,7 +65,7 @@ def detector(request, shared):
     stem = shared / "models" / request.param
     net = read_network(f"{stem}.cfg")
     if "erik" in request.param:
-        return net, read_source(f"{stem}.pth", net, {}).params
+        return net, params_of(f"{stem}.pth", net)
     return net, read_params(WeightsFile(f"{stem}.weights"), net)
 
 

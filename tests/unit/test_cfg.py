@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import BadInput
+from harness.forks.support import able_forks
+from harness.forks.tidy import clean_cfg
 from harness.formats import cfg
-from harness.formats.forks import clean_cfg, misreadings, runs_on
 from harness.formats.kinds import ALL, KINDS
 from harness.formats.names import read_names
 from harness.formats.network import parse_network, read_network
@@ -66,6 +67,9 @@ def test_what_darknet_would_misread_is_refused(old, new, message):
 
 
 def test_forks_are_known(here):
+    def runs_on(net):
+        return [fork.name for fork in able_forks(net)]
+
     assert runs_on(read_network(CFG)) == list(ALL)
     assert "pjreddie" not in runs_on(read_network(cfg_file(conv(2, 3, "mish"))))  # case 12
     assert runs_on(read_network(cfg_file(conv(2, 3, "relu6")))) == ["hank"]
@@ -128,4 +132,4 @@ def test_a_damaged_cfg_is_read_or_refused(body, damage):
     with contextlib.suppress(BadInput):
         net = parse_network("\n".join(text))
         assert all(min(layer.shape) > 0 for layer in net.layers)
-        assert all(clean_cfg(net, fork) or misreadings(net, fork) for fork in runs_on(net))
+        assert all(clean_cfg(net, fork.name) for fork in able_forks(net))

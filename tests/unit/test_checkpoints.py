@@ -20,9 +20,8 @@ import harness
 from harness import BadInput
 from harness.formats.network import read_network
 from harness.sample.model import ShapesYolo
-from harness.source import read_source
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted, saved, state
+from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted, params_of, saved, state
 from tests.support.seeded import photos, seeded
 
 
@@ -265,7 +264,7 @@ def test_a_mapping_file_overrides_it_all(here):
 
 
 def by_index(conv, norm):
-    params = read_source(CHECKPOINT, read_network(CFG), {}).params
+    params = params_of(CHECKPOINT, read_network(CFG))
     return {
         f"module_list.{i}.{(conv if name in ('kernel', 'bias') else norm).format(i)}."
         + key.rpartition(".")[2]: state()[key]
@@ -329,7 +328,7 @@ def test_yolov7_is_not_converted_without_its_code(here, shared):
 
 def test_a_full_mapping_does_not_hide_yolov7s_concatenation(here):
     tensors = with_implicit_heads("m")
-    params = read_source(saved(tensors), net := read_network(CFG), {}).params
+    params = params_of(saved(tensors), net := read_network(CFG))
     Path("map.json").write_text(json.dumps({i: p.key for i, p in params.items()}))
     assert converted("model.pth", mapping="map.json") == converted("model.pth")
     (route,) = (x for x in net.layers if x.kind == "route" and len(x.sources) == 2)

@@ -8,6 +8,7 @@ import torch
 
 import harness
 from harness.engines.external import parse_json, parse_labels, recognise
+from harness.forks.known import FORKS
 from harness.reference import nms
 from harness.reference.boxes import decode
 from harness.verify.compare import TOLERANCE, layer_error
@@ -19,7 +20,7 @@ FIXTURES = ROOT / "tests/fixtures"
 
 @pytest.mark.parametrize("fork", ["alexeyab", "hank"])
 def test_the_fork_is_recognised(fork):
-    assert recognise((FIXTURES / fork / "version.txt").read_text()) == (fork, False)
+    assert recognise((FIXTURES / fork / "version.txt").read_text()) == (FORKS[fork], False)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,9 @@ def test_layers_and_boxes(here, path):
             assert layer_error(y, saved[f"layer{layer.index}"]) < TOLERANCE, layer
         if layer.is_head:
             rows = decode(layer, y.numpy(), module.net.shape).above(0.1)
-            fate = nms.suppress(rows, 0.1, 1e-4, nms.distance_power(module.net, path.parent.name))
+            fate = nms.suppress(
+                rows, 0.1, 1e-4, nms.distance_power(module.net, FORKS[path.parent.name])
+            )
             (found,) = parse_json(saved["out.json"].tobytes().decode())
             found[:, :4] /= (64, 32, 64, 32) if layer.kind == "detection" else 1
             pairing = pair(rows, fate, found, 1e-3, 1 / 64)

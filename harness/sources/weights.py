@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.causes import Cause, Difference
 from harness.checkpoint.audit import audit
-from harness.engines.job import Description
 from harness.formats.fit import misfit, read_params, unusable
-from harness.formats.layer import Difference
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params
 from harness.formats.weights import WeightsFile
-from harness.source import Source
-from harness.verify.compare import TOLERANCE
-from harness.verify.diagnose import as_engine_reads, gain_drift
+from harness.sources.source import Source
 
 
 def _from_hwio(a: Arrays) -> Arrays:
@@ -28,29 +25,27 @@ def _gamma_first(a: Arrays) -> Arrays:
 
 # Mistakes that spoil every layer, which would otherwise look like untrained weights.
 _READINGS = (
-    ("kernel-layout", "its kernels are read in HWIO order", _from_hwio),
-    ("bn-order", "beta and gamma change places", _gamma_first),
+    (Cause.KERNEL_LAYOUT, "its kernels are read in HWIO order", _from_hwio),
+    (Cause.BN_ORDER, "beta and gamma change places", _gamma_first),
 )
 
 
-def source_of(
-    file: WeightsFile, net: Network, about: Description, images: Sequence[Path]
-) -> Source:
+def from_weights(file: WeightsFile, net: Network, images: Sequence[Path]) -> Source:
     if fault := misfit(file, net) or unusable(file, net):
-        return Source({}, differences=[fault])
+        return Source(net, {}, differences=[fault])
     params = read_params(file, net)
     result, fix = audit(net, params, list(params), images), "Convert the checkpoint again."
     problem = result.problem
     if result.params:
         first = net.layers[min(result.params)]
         message = f"{first.place()}: its batch-norm statistics belong to another layer."
-        problem = Difference("layers-swapped", first.index, message, fix)
+        problem = Difference(Cause.LAYERS_SWAPPED, first.index, message, fix)
     for cause, how, undo in _READINGS if result.state in ("wrong", "cannot-tell") else ():
         other = {i: Params(undo(p.arrays)) for i, p in params.items()}
         if audit(net, other, [], images).state == "confirmed":
             message = f"{file.path}: its batch-norm statistics fit only if {how}."
             problem = Difference(cause, net.weighted[0].index, message, fix)
-    source = Source(as_engine_reads(params, about), audit="wrong" if problem else result.state)
+    source = Source(net, params, audit="wrong" if problem else result.state)
     source.notes.append(
         "With no checkpoint and no --model, PyTorch read the same file. That proves that darknet "
         "runs it as the cfg says, and not that it equals any trained model."
@@ -59,10 +54,4 @@ def source_of(
         source.differences.append(problem)
     else:
         source.notes.append(f"Audit: {result.state}; {result.message}.")
-    if (drift := gain_drift(net, source.params, params, len(net.layers))) > TOLERANCE:
-        source.notes.append(
-            "PyTorch was given this engine's batch-norm formula, under which filters are up to "
-            f"{drift:.1%} off their gain in AlexeyAB's darknet. Converting the file to .pth and "
-            "back makes it behave the same everywhere."
-        )
     return source

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
-from harness.checkpoint.units import HEAD, Unit
+from harness.checkpoint.units import HEAD
 from harness.checkpoint.unpickle import attributes
 from harness.formats.decoding import Decoding, decoding_differences
-from harness.formats.layer import Difference
 from harness.formats.network import Network
-from harness.formats.params import Arrays, Params, per_filter
+from harness.formats.params import Params
+from harness.sources.source import Source
 
 _ACTIVATIONS = {"SiLU": "swish", "Mish": "mish", "LeakyReLU": "leaky", "ReLU": "relu"}
 _ACTIVATIONS |= {"ReLU6": "relu6", "Hardswish": "hard-swish"}
@@ -49,20 +50,12 @@ def recognise(checkpoint: Checkpoint) -> CodeBase | None:
     return None
 
 
-def pickled_eps(checkpoint: Checkpoint, keys: dict[str, str]) -> float | None:
-    module = checkpoint.modules.get(keys.get("variance", "?").rpartition(".")[0])
-    eps = attributes(module).get("eps")
-    return eps if isinstance(eps, float) else None
-
-
-def fold_implicit(checkpoint: Checkpoint, unit: Unit, a: Arrays) -> None:
-    """YOLOv7's heads compute im · (W · (x + ia) + b)."""
-    values = {name: checkpoint.array(key).ravel() for name, key in unit.implicit.items()}
-    if "ia" in values:
-        a["bias"] = a["bias"] + a["kernel"].reshape(unit.shape[:2]) @ values["ia"]
-    if "im" in values:
-        a["bias"] = a["bias"] * values["im"]
-        a["kernel"] = a["kernel"] * per_filter(values["im"], a["kernel"])
+def possible_epsilons(source: Source) -> tuple[tuple[float, ...], str]:
+    """What the code bases that fit the keys use, likeliest first, and their names. Or nothing."""
+    base = recognise(source.checkpoint) if source.checkpoint else None
+    if not base:
+        return (), ""
+    return (base.eps, *filter(None, [base.other_eps])), base.name
 
 
 def differences(
@@ -109,7 +102,7 @@ def _module_differences(
             message = (
                 f"{layer.place('stride')}: the cfg has stride={layer['stride']}, {path} {stride}."
             )
-            yield Difference("stride", layer.index, message, "Give the cfg the model's stride.")
+            yield Difference(Cause.STRIDE, layer.index, message, "Give the cfg the model's stride.")
         parent = checkpoint.modules.get(path.rpartition(".")[0])
         siblings = list(attributes(attributes(parent).get("_modules")).values())
         name = _ACTIVATIONS.get(type(siblings[-1]).__name__) if 1 < len(siblings) < 4 else None
@@ -121,5 +114,5 @@ def _module_differences(
                 f"the pickled model {name}."
             )
             yield Difference(
-                "activation", layer.index, message, "Give the cfg the model's activation."
+                Cause.ACTIVATION, layer.index, message, "Give the cfg the model's activation."
             )

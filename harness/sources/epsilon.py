@@ -4,31 +4,38 @@ from dataclasses import replace
 
 import torch
 
-from harness.checkpoint.conventions import CodeBase, pickled_eps
-from harness.checkpoint.load import Checkpoint
+from harness.errors import BadInput
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
-from harness.memory import reusing_memory
+from harness.sources.code_bases import possible_epsilons
+from harness.sources.pickled import pickled_eps
+from harness.sources.source import Source
 
-_UNKNOWN = CodeBase("", 1e-5, 1e-3)
 
-
-def settle_eps(
-    checkpoint: Checkpoint, base: CodeBase | None, params: dict[int, Params], given: float | None
-) -> tuple[str, float | None]:
+def settle_eps(source: Source, given: float | None) -> tuple[str, float | None]:
     """Set each layer's epsilon. Returns why, and another value that the file could mean."""
-    known = base or _UNKNOWN
-    pickled = {i: pickled_eps(checkpoint, p.keys) for i, p in params.items() if p.normalised}
+    checkpoint, params = source.checkpoint, source.params
+    pickled = {
+        i: checkpoint and pickled_eps(checkpoint, p.keys) for i, p in params.items() if p.normalised
+    }
+    if source.binding and not given:
+        if others := {eps for i, eps in pickled.items() if eps and eps != params[i].eps}:
+            raise BadInput(
+                f"The model's batch norms lack the epsilon {min(others):g} that the checkpoint was "
+                "trained with. Set it in the model, or choose one with --bn-eps."
+            )
+        return "from the model", None
+    known, name = possible_epsilons(source)
+    first, *rest = known or (1e-5, 1e-3)
     for index, eps in pickled.items():
-        params[index].eps = given or eps or known.eps
+        params[index] = replace(params[index], eps=given or eps or first)
     if given:
         return "from --bn-eps", None
     if all(pickled.values()):
         return "from the pickled model", None
-    return f"as in {base.name}" if base else "PyTorch's default", known.other_eps
+    return f"as in {name}" if known else "PyTorch's default", next(iter(rest), None)
 
 
-@reusing_memory()
 def effect(net: Network, params: dict[int, Params], other: float) -> str:
     """How far the other epsilon would move the outputs on a photograph."""
     norms = [p for p in params.values() if p.normalised]

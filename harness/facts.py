@@ -1,0 +1,32 @@
+"""What a verdict rests on. Where both sides share a fact, their agreement does not prove it."""
+
+from dataclasses import dataclass
+
+from harness.causes import Described
+
+
+class Fact(Described):
+    ORDER = "order", "Which tensors belong to which layer."
+    WIRING = "wiring", "Which layers each layer reads, and in what order."
+    ACTIVATIONS = "activations", "Each layer's activation."
+    EPSILON = "epsilon", "What the batch norms add to their variances."
+    INPUT_SCALING = "input-scaling", "The range and the channel order of the input."
+    ANCHORS = "anchors", "The anchors' sizes."
+    MASKS = "masks", "Which anchors each head uses."
+    DECODING = "box-decoding", "The formulas that turn a head's output into boxes."
+    NAMES = "class-names", "The label of each class."
+    FIT = "fit", "Whether an image is letterboxed or stretched."
+
+
+class Basis(Described):
+    PROVEN = "proven", "The run compared it with your model's own code."
+    READ = "read", "It was read from the model or the checkpoint."
+    GIVEN = "given", "You stated it, in a cfg, a file or an option."
+    GUESSED = "guessed", "It is what nearly all models do, and no evidence speaks against it."
+
+
+@dataclass(frozen=True)
+class Claim:
+    fact: Fact
+    basis: Basis
+    detail: str  # the value and where it came from, such as "1e-05, PyTorch's default"

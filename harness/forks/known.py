@@ -1,0 +1,119 @@
+"""The four forks."""
+
+import math
+from collections.abc import Iterator
+
+from harness.causes import Cause, Difference
+from harness.forks.fork import Fork
+from harness.formats.kinds import CV, A, H, P
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.formats.params import OPENCV_EPS
+
+_JSON_FLOOR = 0.005  # network.c:detection_to_json leaves out lower scores
+
+
+def _original(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer.kind == "shortcut" and len(layer.sources) > 2:
+        yield "from", "adds only the first layer in from"
+    if layer is net.layers[-1] and net.heads and not layer.is_head:
+        yield "", "takes the class count from the last layer, which is not a head"
+    yield from _local_workspace(net, layer)
+
+
+def _local_workspace(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    def unfolded(x: Layer) -> int:
+        return math.prod(x.shape[1:]) * math.prod(x.arrays["kernel"][-3:])
+
+    if layer.kind == "local":
+        others = [unfolded(x) for x in net.weighted if x.kind == "convolutional"]
+        if max(others, default=0) < unfolded(layer):
+            yield "", "overruns its workspace unless some convolution needs a larger one"
+
+
+def _newer(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer.kind == "shortcut":
+        if any(shape[1:] != layer.shape[1:] for shape in layer.inputs):
+            yield "from", "cannot add layers of different sizes"
+        source = net.layers[layer.sources[1]]
+        if source.inputs[0] == layer.shape and source.shape[0] < layer.shape[0]:
+            yield "from", "reads past the end of the narrower layer"
+    if layer.kind == "region" and not layer["softmax"]:
+        yield "softmax", "leaves class scores raw without softmax=1"
+    if layer is net.layers[-1] and all(
+        x.kind == "connected" or min(x.inputs[0][1:]) == 1 for x in net.layers
+    ):
+        yield "", "crashes on a network in which no layer reads an image"
+    yield from _local_workspace(net, layer)
+
+
+def _opencv(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer.kind == "shortcut" and (layer.sources[2:] or layer.inputs[1][1:] != layer.shape[1:]):
+        yield "from", "adds only two layers of one size"
+    flat = any(i >= 0 and net.layers[i].kind == "connected" for i in layer.sources)
+    if flat and layer.kind not in ("connected", "dropout", "softmax"):
+        yield "", "cannot treat a connected layer's output as an image"
+    if layer.kind == "region" and not layer["softmax"]:
+        yield "softmax", "leaves class scores raw without softmax=1"
+    if layer.kind == "softmax" and layer.shape[1:] != (1, 1):
+        yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
+
+
+def _alexeyab(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer.kind == "shortcut" and layer.arrays and layer["weights_normalization"] == "none":
+        yield "weights_type", "needs weights_normalization with weights_type"
+    yield from _newer(net, layer)
+
+
+def _hank(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer is net.layers[-1] and layer.is_head and (net.shape[1] % 32 or net.shape[2] % 32):
+        yield "", "needs a width and height that are multiples of 32"
+    yield from _newer(net, layer)
+
+
+def _strided_pointwise(net: Network) -> Iterator[Difference]:
+    for layer in net.layers:
+        if layer.kind == "convolutional" and layer["size"] == 1 and layer["stride"] > 1:
+            message = (
+                f"{layer.place('stride')}: {ORIGINAL.title} ignores the stride of a 1×1 kernel."
+            )
+            fix = (
+                f"Put a [maxpool] with size=1, stride={layer['stride']} before it and set its own "
+                "stride to 1, as `export` does. The weights stay the same."
+            )
+            yield Difference(Cause.STRIDED_1X1, layer.index, message, fix)
+
+
+ORIGINAL: Fork = Fork(
+    P,
+    "the original darknet",
+    _original,
+    (_strided_pointwise,),
+    cpu_adds_eps_after_root=True,
+    always_letterboxes=True,
+)
+ALEXEYAB = Fork(
+    A,
+    "AlexeyAB's darknet",
+    _alexeyab,
+    has_nms_kind=True,
+    lowest_printed_score=_JSON_FLOOR,
+)
+HANK = Fork(
+    H,
+    "hank-ai's darknet",
+    _hank,
+    reads_partial_weights=False,
+    has_nms_kind=True,
+    lowest_printed_score=_JSON_FLOOR,
+)
+OPENCV = Fork(
+    CV,
+    "OpenCV 4",
+    _opencv,
+    norm_eps=OPENCV_EPS,
+    aligns_corners=False,
+    suppresses=False,
+    region_overlap=0.4,
+)
+FORKS = {fork.name: fork for fork in (ORIGINAL, ALEXEYAB, HANK, OPENCV)}

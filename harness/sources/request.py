@@ -1,0 +1,29 @@
+"""What the user said about PyTorch's side."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import BadInput
+from harness.files import StrPath
+from harness.tracing.model import ModelSource
+
+
+@dataclass(frozen=True)
+class SourceRequest:
+    checkpoint: StrPath | None = None
+    model: ModelSource | None = None
+    entry: str | None = None
+    mapping: StrPath | None = None
+    bn_eps: float | None = None
+    trust_cfg: bool = False
+    mean: tuple[float, ...] = ()  # in the order of darknet's channels: red, green, blue
+    std: tuple[float, ...] = ()
+    bgr: bool | None = None  # None where the user did not say
+    images: tuple[Path, ...] = ()  # the user's own, if any
+    may_add_layers: bool = False  # we write the weights, so we can write another cfg for them
+
+    def __post_init__(self) -> None:
+        if self.bn_eps is not None and not 0 < self.bn_eps < 1:
+            raise BadInput(
+                f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {self.bn_eps}."
+            )

@@ -1,0 +1,70 @@
+"""Each layer's tensors, and how sure we are of them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from harness.causes import Difference
+from harness.checkpoint.load import Checkpoint, name_list
+from harness.console import listed
+from harness.errors import BadInput
+from harness.facts import Basis, Claim, Fact
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.formats.params import Params, flaw
+
+if TYPE_CHECKING:
+    from harness.tracing.bind import Binding
+
+
+@dataclass
+class Source:
+    net: Network  # the user's, unless a layer had to be added to it
+    params: dict[int, Params]  # by layer
+    checkpoint: Checkpoint | None = None
+    binding: "Binding | None" = None
+    movable: list[int] = field(default_factory=list)  # layers whose tensors rest on order alone
+    doubt: str = ""  # why that order may not be trusted without other evidence
+    differences: list[Difference] = field(default_factory=list)  # evidence against a fact
+    claims: dict[Fact, Claim] = field(default_factory=dict)
+    audit: str = "not-needed"
+    notes: list[str] = field(default_factory=list)
+    finite: set[int] = field(default_factory=set)  # the layers that are known to be
+
+    def claim(self, fact: Fact, basis: Basis, detail: str) -> None:
+        """Record what a fact rests on. Of several bases the strongest stays."""
+        strongest_first = list(Basis)
+        known = self.claims.get(fact)
+        if not known or strongest_first.index(basis) < strongest_first.index(known.basis):
+            self.claims[fact] = Claim(fact, basis, detail)
+
+    @property
+    def names(self) -> list[str]:
+        own = getattr(self.binding.model.module, "names", None) if self.binding else None
+        return (self.checkpoint.names if self.checkpoint else []) or name_list(own)
+
+    def require_finite(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            if layer.index not in self.finite and (problem := flaw(self.params[layer.index])):
+                where = self.checkpoint.path if self.checkpoint else "The model"
+                raise BadInput(f"{where}, for {layer}: {problem}. Use an earlier checkpoint.")
+            self.finite.add(layer.index)
+
+    @contextmanager
+    def streamed(self, layer: Layer) -> Iterator[None]:
+        """Check a layer before its one use, and give back its memory after."""
+        self.require_finite([layer])
+        yield
+        if self.checkpoint and not self.binding:
+            self.checkpoint.release(self.params[layer.index].keys.values())
+
+    def require_agreement(self) -> None:
+        if not self.differences:
+            return
+        first, *rest = self.differences
+        sentences = [first.message]
+        if others := [d.layer for d in rest if d.layer not in (None, first.layer)]:
+            sentences.append(f"It differs at layers {listed(list(dict.fromkeys(others)))} too.")
+        sentences += dict.fromkeys(d.fix for d in self.differences if d.cause == first.cause)
+        raise BadInput(" ".join(sentences))
