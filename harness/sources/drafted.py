@@ -33,6 +33,7 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
     )
     net = write_cfg(traced, ends, heads, draft.target, draft.file)
     source = from_model(model, checkpoint, net, traced)
+    source.drafted = True
     source.notes += filter(None, [how])
     weigh_evidence(source, request)
     return source

@@ -24,6 +24,7 @@ class Source:
     params: dict[int, Params]  # by layer
     checkpoint: Checkpoint | None = None
     binding: "Binding | None" = None
+    drafted: bool = False  # we wrote the cfg, so a fix has to name options and not its lines
     movable: list[int] = field(default_factory=list)  # layers whose tensors rest on order alone
     doubt: str = ""  # why that order may not be trusted without other evidence
     differences: list[Difference] = field(default_factory=list)  # evidence against a fact
