@@ -1,8 +1,11 @@
-"""Progress on standard error, and text that is safe to print."""
+"""Results on standard output, progress on standard error, and text that is safe to print."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+import click
 
 
 def printable(text: str) -> str:
@@ -16,7 +19,26 @@ def listed(items: Sequence[object], most: int = 6) -> str:
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+    with suppress(OSError):  # there is nowhere else to say it
+        click.echo(printable(text), err=True)
+
+
+def show(text: str) -> None:
+    """Print a result. The exit code gives the verdict, whether or not anyone reads this."""
+    try:
+        click.echo(text)
+    except OSError as error:
+        # Python would try the unwritten text again at exit, and then change the exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            say(f"Cannot write to standard output: {error.strerror}.")
+
+
+def open_closed_streams() -> None:
+    """Or the next file that we open would get such a stream's number, and the text meant for it."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
 
 
 @contextmanager

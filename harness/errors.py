@@ -1,6 +1,8 @@
 """The two ways a command can stop early. Each message gives the place and the next step."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class HarnessError(Exception):
@@ -22,7 +24,22 @@ def one_of(what: str, value: str | None, choices: tuple[str, ...]) -> None:
         raise BadInput(f"Expected {what} to be one of {', '.join(choices)}, found {value!r}.")
 
 
-def only_keywords_of(kind: type, given: Iterable[str]) -> None:
-    """Python does not check `**options` against their TypedDict."""
-    if unknown := set(given) - kind.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+def inapplicable(reason: str, **options: object) -> None:
+    """Refuse whichever of `options` were given. Ignoring one would mislead the user."""
+    given = [name for name, value in options.items() if value is not None and value != ()]
+    if given:
+        flags = " and ".join("--" + name.replace("_", "-") for name in given)
+        raise BadInput(f"Leave out {flags}: {reason}.")
+
+
+@contextmanager
+def clear_errors() -> Iterator[None]:
+    """Report a full disk, an unreadable file or a lack of memory as any other bad input."""
+    try:
+        yield
+    except OSError as error:
+        place = error.filename or tempfile.gettempdir()
+        advice = "Check the path, its permissions and the free space there."
+        raise BadInput(f"{place}: {error.strerror or error}. {advice}") from error
+    except MemoryError as error:
+        raise BadInput("Out of memory. Use a smaller input size, or a larger machine.") from error

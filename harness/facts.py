@@ -1,5 +1,6 @@
 """What a verdict rests on. Where both sides share a fact, their agreement does not prove it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from harness.causes import Described
@@ -30,3 +31,15 @@ class Claim:
     fact: Fact
     basis: Basis
     detail: str  # the value and where it came from, such as "1e-05, PyTorch's default"
+
+
+def assumed(claims: Iterable[Claim]) -> list[Claim]:
+    return [claim for claim in claims if claim.basis != Basis.PROVEN]
+
+
+def claim_lines(claims: Iterable[Claim]) -> list[str]:
+    """Such as "anchors, masks (given): as the cfg says"."""
+    groups: dict[tuple[Basis, str], list[Fact]] = {}
+    for claim in claims:
+        groups.setdefault((claim.basis, claim.detail), []).append(claim.fact)
+    return [f"{', '.join(facts)} ({basis}): {detail}" for (basis, detail), facts in groups.items()]

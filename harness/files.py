@@ -1,20 +1,16 @@
-"""Where files live, and how they are written: whole or not at all, and never over an input."""
+"""Where files live, and how they are written: whole or not at all."""
 
-import functools
 import hashlib
 import os
 import secrets
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, ParamSpec, TypeVar
+from typing import BinaryIO
 
 from harness.errors import BadInput
 
 StrPath = str | os.PathLike[str]
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def shipped(name: str) -> Path:
@@ -33,22 +29,6 @@ def existing(path: StrPath, what: str, limit: int | None = None) -> Path:
             f"{file}: expected {what} of at most {limit:,} bytes, found {size:,}. Check the path."
         )
     return file
-
-
-def check_outputs(outputs: Iterable[StrPath | None], inputs: Iterable[StrPath | None]) -> None:
-    """Refuse, before any work, outputs that cannot be written or would destroy something."""
-    sources = [path for path in inputs if path and os.path.exists(path)]
-    seen = set()
-    for output in (Path(path) for path in outputs if path):
-        if os.path.exists(output) and any(os.path.samefile(output, path) for path in sources):
-            raise BadInput(f"{output}: this output is also an input. Choose another output name.")
-        if os.path.exists(output) and not output.is_file():
-            raise BadInput(f"{output}: expected a file name, found a folder or a device.")
-        if not os.path.isdir(output.parent):
-            raise BadInput(f"{output}: the folder {output.parent} does not exist. Create it first.")
-        if output.resolve() in seen:
-            raise BadInput(f"{output}: two outputs have this name. Give each its own.")
-        seen.add(output.resolve())
 
 
 @contextmanager
@@ -99,25 +79,6 @@ def with_suffixes(stem: StrPath, *suffixes: str) -> list[Path]:
         raise BadInput(f"{stem}: expected a name for the files, found a folder. Add a name.")
     name = path.stem if path.suffix.lower() in suffixes else path.name
     return [path.with_name(name + suffix) for suffix in suffixes]
-
-
-def clear_errors(function: Callable[P, R]) -> Callable[P, R]:
-    """Report a full disk, an unreadable file or a lack of memory as any other bad input."""
-
-    @functools.wraps(function)
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        try:
-            return function(*args, **kwargs)
-        except OSError as error:
-            place = error.filename or tempfile.gettempdir()
-            advice = "Check the path, its permissions and the free space there."
-            raise BadInput(f"{place}: {error.strerror or error}. {advice}") from error
-        except MemoryError as error:
-            raise BadInput(
-                "Out of memory. Use a smaller input size, or a larger machine."
-            ) from error
-
-    return wrapped
 
 
 def sha256(path: StrPath) -> str:

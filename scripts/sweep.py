@@ -11,8 +11,9 @@ from collections import Counter
 from pathlib import Path
 
 import harness
-from harness.engines.choice import open_engine
+from harness.engines.choice import choose_engine, named_engine
 from harness.engines.settings import settle
+from harness.forks.support import misreadings
 from harness.formats.network import read_network
 from harness.images import find_images
 from tests.support.seeded import resized, seeded_checkpoint
@@ -24,9 +25,11 @@ def outcome(path: Path, folder: Path) -> tuple[str, str]:
     except harness.BadInput as error:
         return "refused", str(error)
     try:
-        open_engine(settle({}), net)
+        engine = named_engine(settle({})) or choose_engine(settle({}), net)
     except harness.BadInput as error:
         return "not for this engine", str(error)
+    if wrong := misreadings(net, engine.about.fork):
+        return "not for this engine", str(wrong[0])
     if max(net.shape[1:]) > 448 and net.heads:
         path = resized(path, folder, 384)
     try:

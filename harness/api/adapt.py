@@ -1,26 +1,35 @@
 """`adapt`: other channels, other classes, or only some layers, as a new cfg and weights."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from harness.api.arguments import named_fork, numbers, public
 from harness.console import listed
-from harness.errors import BadInput, one_of, only_keywords_of
-from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
-from harness.forks.support import loader_note
-from harness.formats import cfg as cfg_text
+from harness.errors import BadInput, inapplicable
+from harness.facts import Basis, claim_lines
+from harness.files import StrPath, with_suffixes
+from harness.forks.deploying import as_we_write_it, renamed
+from harness.forks.known import HANK
+from harness.forks.portability import portability
+from harness.forks.support import able_forks, loader_note, misreadings
+from harness.formats.bundle import whole_model
 from harness.formats.fit import read_params
-from harness.formats.kinds import DARKNETS, H
-from harness.formats.names import dump_names, find_names, names_beside
+from harness.formats.kinds import DARKNETS
+from harness.formats.names import Names, find_names
 from harness.formats.network import Network, read_network
+from harness.formats.outputs import guard, weights_output
 from harness.formats.params import Params, initial, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile, write_weights
 from harness.surgery import network, rules
+
+if TYPE_CHECKING:
+    from harness.tracing.model import ModelSource
 
 
 @dataclass
@@ -32,14 +41,14 @@ class Adaptation:
     notes: list[str]
 
 
-@clear_errors
+@public
 def adapt(
     source: StrPath,
     *,
     cfg: StrPath,
     output: StrPath,
     channels: int | None = None,
-    fill: str = "zeros",
+    fill: str | None = None,
     channel_order: Sequence[int] | None = None,
     keep_classes: Sequence[int | str] | None = None,
     classes: int | None = None,
@@ -51,22 +60,65 @@ def adapt(
     rest: StrPath | None = None,
     target: str | None = None,
     seed: int = 0,
-    **options: Any,
+    mapping: StrPath | None = None,
+    model: "ModelSource | None" = None,
+    entry: str | None = None,
+    bn_eps: float | None = None,
+    trust_cfg: bool = False,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    bgr: bool | None = None,
 ) -> Adaptation:
     """Write `output`.cfg, .weights and .names, with `seen` = 0 so that darknet will train them.
 
-    `layers` or `cutoff` choose what is taken from the source; the others come from the file `rest`
-    or are initialised. `options` say how to read a checkpoint, as for `convert`.
+    Args:
+        source: A .weights file or a checkpoint.
+        cfg: Its cfg.
+        output: The stem of the new files.
+        channels: The new number of input channels.
+        fill: The new channels' kernels: zeros, normal, mean or repeat. Default: zeros.
+        channel_order: The old channels to keep, in their new order.
+        keep_classes: The old classes to keep, by number or name, in their new order.
+        classes: The new number of classes.
+        names: The old classes' names. Default: the model's, or the file named as the cfg.
+        new_names: Names for the added classes.
+        layers: Take only these layers from the source.
+        cutoff: Take only the layers below this one, as `darknet partial` does.
+        into: Another cfg to put those layers into, at the same indices.
+        rest: A file to take the other layers from. Default: initialise them.
+        target: The fork that will train the files: pjreddie, alexeyab or hank.
+        seed: For all that is random.
+
+    These say how to read a checkpoint, as for `check`: `mapping`, `model`, `entry`, `bn_eps`,
+    `trust_cfg`, `mean`, `std` and `bgr`.
     """
-    net, files = read_network(cfg), with_suffixes(output, ".cfg", ".weights", ".names")
-    check_outputs(
-        files, [source, cfg, names or names_beside(net), into, rest, options.get("mapping")]
-    )
-    one_of("target", target, DARKNETS)
-    params, stored_names, notes = _read(source, net, options)
-    labels, seed = find_names(net, names, stored_names), abs(seed)
+    net = read_network(cfg)
+    _, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
+    inputs = [source, cfg, into, rest, mapping]
+    guard([weights_output(weights)], inputs)
+    fork = named_fork(target, DARKNETS)
+    layers = None if layers is None else list(layers)
+    channel_order = None if channel_order is None else list(channel_order)
+    if channels is None and channel_order is None:
+        inapplicable("it applies only to new channels", fill=fill)
+    reading = {
+        "mapping": mapping,
+        "model": model,
+        "entry": entry,
+        "bn_eps": bn_eps,
+        "trust_cfg": trust_cfg or None,
+        "mean": numbers("--mean", mean),
+        "std": numbers("--std", std),
+        "bgr": bgr,
+    }
+    keeps_indices = layers is not None or cutoff is not None or bool(into or rest)
+    net, params, stored_names, notes = _read(source, net, reading, not keeps_indices)
+    old_names = _old_names(net, names, stored_names, keep_classes, trust_cfg, notes)
+    labels, seed = old_names.labels if old_names else [], abs(seed)
     if channels is not None or channel_order is not None:
-        net, params = network.set_channels(net, params, channels, fill, channel_order, seed)
+        net, params = network.set_channels(
+            net, params, channels, fill or "zeros", channel_order, seed
+        )
         notes += [loader_note(net.shape[0])] * (net.shape[0] != 3)
     if keep_classes is not None or classes is not None or new_names:
         plan, labels = _plan(net, labels, keep_classes, classes, new_names)
@@ -78,37 +130,70 @@ def adapt(
         net, params, labels = *_moved(net, params, read_network(into), layers, cutoff), []
     params = _chosen(net, params, layers, cutoff)
     written = net.weighted
-    if cutoff is not None and target != H and not rest:
+    if cutoff is not None and (not fork or fork.reads_partial_weights) and not rest:
         written = [layer for layer in written if layer.index < cutoff]
         notes.append("This is a partial file. hank-ai's darknet needs --target hank.")
-    params = (_read(rest, net, {})[0] if rest else {}) | params
+    params = (_read(rest, net, {})[1] if rest else {}) | params
     rng, missing = np.random.default_rng(seed), [x.index for x in written if x.index not in params]
     params |= {i: initial(net.layers[i], rng) for i in missing}
     notes += [f"Initialised layers {listed(missing, 200)} for training."] * bool(missing)
-    with ExitStack() as outputs:
-        outputs.enter_context(atomic(files[0])).write(cfg_text.encode(net.text))
-        write_weights(outputs.enter_context(atomic(files[1])), written, params, verbatim=True)
-        if labels:
-            outputs.enter_context(atomic(files[2])).write(dump_names(labels))
-    return Adaptation(files[0], files[1], labels, missing, notes)
+    # hank-ai's parser stops at keys that the others train with, so those go only if it is named.
+    net = as_we_write_it(net, [fork] if fork else [x for x in able_forks(net) if x != HANK])
+    bundle = whole_model(weights, net.text, old_names, labels)
+    bundle.guard([*inputs, old_names.file if old_names else None])
+    cfg_path = weights.with_suffix(".cfg")
+    net = renamed(net, str(cfg_path))
+    if fork and (wrong := misreadings(net, fork)):
+        raise BadInput(f"{wrong[0]} Choose another --target.")
+    bundle.write(lambda file: write_weights(file, written, params, verbatim=True))
+    found = portability(net, (str(bundle.names[0]), bundle.names[1]) if bundle.names else None)
+    return Adaptation(cfg_path, weights, labels, missing, notes + found.notes)
 
 
 def _read(
-    path: StrPath, net: Network, options: Any
-) -> tuple[dict[int, Params], list[str], list[str]]:
-    """Each layer's arrays as darknet stores them, any class names, and notes."""
+    path: StrPath, net: Network, reading: dict[str, Any], may_add_layers: bool = False
+) -> tuple[Network, dict[int, Params], list[str], list[str]]:
+    """The network, each layer's arrays as darknet stores them, any class names, and notes."""
     if not is_checkpoint(path):
-        if given := [name for name, value in options.items() if value]:
-            raise BadInput(f"{path}: {listed(given)} applies only to a checkpoint. Leave it out.")
-        return read_params(WeightsFile(path), net, partial=True), [], []
-    from harness.api.options import SourceOptions, request
+        inapplicable(f"{path} is not a checkpoint", **reading)
+        return net, read_params(WeightsFile(path), net, partial=True), [], []
+    from harness.sources.basis import all_claims
     from harness.sources.read import read_source
+    from harness.sources.request import SourceRequest
 
-    only_keywords_of(SourceOptions, options)
-    source = read_source(request(path, options), net)
+    source = read_source(SourceRequest(path, may_add_layers=may_add_layers, **reading), net)
     source.require_agreement()
-    params = {x.index: Params(stored(x, source.params[x.index])) for x in net.weighted}
-    return params, source.names, source.notes
+    params = {x.index: Params(stored(x, source.params[x.index])) for x in source.net.weighted}
+    notes = source.notes + [f"Assumed: {line}" for line in claim_lines(all_claims(source))]
+    return source.net, params, source.names, notes
+
+
+def _old_names(
+    net: Network,
+    given: StrPath | None,
+    stored_names: list[str],
+    keep: Sequence[int | str] | None,
+    trust_file: bool,
+    notes: list[str],
+) -> Names | None:
+    """A stray file's names would choose classes and be written, so the user must confirm it."""
+    names = find_names(net, given, stored_names)
+    if names.conflict and not trust_file:
+        raise BadInput(str(names.conflict))
+    if not names.file or names.claim.basis != Basis.GUESSED:
+        return names
+    doubt = (
+        f"{names.file} has the right number of names, but nothing says that they are this model's"
+    )
+    advice = f"If they are, pass --names {names.file}."
+    if not all(map(_is_number, () if keep is None else keep)):
+        raise BadInput(f"{doubt}. {advice}")
+    notes.append(f"{doubt}. {advice}")
+    return None
+
+
+def _is_number(item: int | str) -> bool:
+    return not isinstance(item, str) or item.strip().isdecimal()
 
 
 def _plan(
@@ -129,9 +214,11 @@ def _plan(
 
 
 def _class_number(item: int | str, labels: list[str]) -> int:
-    if isinstance(item, int) or item.strip().isdecimal():
+    if _is_number(item):
         return int(item)
-    found = [i for i, label in enumerate(labels) if label.casefold() == item.strip().casefold()]
+    found = [
+        i for i, label in enumerate(labels) if label.casefold() == str(item).strip().casefold()
+    ]
     if len(found) != 1:
         raise BadInput(
             f"Expected one class named {item!r}, found {len(found)}. Pass --names, or its number."

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.api.options import SourceOptions, request
-from harness.errors import BadInput
+from harness.errors import BadInput, inapplicable
 from harness.files import StrPath, atomic
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
 from harness.reference.module import Darknet
 from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.bind import permute_inputs
 from harness.verify.faults import wrong_filters
@@ -24,16 +24,19 @@ def write_checkpoint(
     net: Network,
     params: dict[int, Params],
     output: StrPath,
-    template: StrPath | None,
+    request: SourceRequest,
     verbatim: bool,
-    options: SourceOptions,
 ) -> list[str]:
-    """Returns notes for the user."""
-    if template or options.get("model") is not None:
-        source = read_source(request(template, options), net)
+    """The key names come from the request's model or template. Returns notes for the user."""
+    if request.model is None:
+        scaling = {"mean": request.mean, "std": request.std, "bgr": request.bgr or None}
+        inapplicable("the way back cannot take them out of the first layer again", **scaling)
+    if request.checkpoint or request.model is not None:
+        source = read_source(request, net)
         source.require_agreement()
         state, notes = _under_their_keys(net, params, source, verbatim), source.notes
     else:
+        request.refuse_options("the way back uses our own keys without --model or --template")
         source, state = Source(net, {}), Darknet(net, params).state_dict()
         notes = ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
     state = {

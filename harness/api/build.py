@@ -1,18 +1,35 @@
 """`build`: make darknet ready ahead of the first check."""
 
-from typing import Unpack
-
+from harness.api.arguments import public
 from harness.engines import choice
 from harness.engines.job import Description
-from harness.engines.settings import EngineOptions, settle
+from harness.engines.settings import settle
 from harness.errors import BadInput
-from harness.files import clear_errors
+from harness.files import StrPath
 
 
-@clear_errors
-def build(**options: Unpack[EngineOptions]) -> Description:
-    """Build darknet, or find it in the cache. A CUDA build needs no GPU."""
-    settings = settle(options)
+@public
+def build(
+    *,
+    engine: str | None = None,
+    cuda: bool | None = None,
+    cuda_arch: str | None = None,
+    stock: bool | None = None,
+    source: StrPath | None = None,
+    base_image: str | None = None,
+) -> Description:
+    """Build darknet, or find it in the cache. A CUDA build needs no GPU.
+
+    `engine`, `cuda`, `cuda_arch`, `stock`, `source` and `base_image` are as for `check`.
+    """
+    options = {
+        "cuda": cuda,
+        "cuda_arch": cuda_arch,
+        "stock": stock,
+        "source": source,
+        "base_image": base_image,
+    }
+    settings = settle({"engine": engine, **options})
     if settings.engine == "opencv":
         raise BadInput("OpenCV needs no build. Use --engine docker or --engine native.")
     return choice.build(settings).about

@@ -1,121 +1,170 @@
 """`check` and `demo`: convert, run darknet, and compare with PyTorch."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack, cast
 
-from harness import report as reports
-from harness.api.options import SourceOptions, request
-from harness.engines.choice import open_engine
-from harness.engines.folders import scratch
-from harness.engines.job import WEIGHTS, Job
-from harness.engines.settings import EngineOptions, settle
-from harness.errors import BadInput
-from harness.files import StrPath, atomic, check_outputs, clear_errors, shipped
-from harness.formats.fit import impostor, misfit
-from harness.formats.names import find_names
-from harness.formats.network import read_network
+from numpy.typing import ArrayLike
+
+from harness.api.arguments import named_fork, numbers, public
+from harness.engines.settings import settle
+from harness.errors import inapplicable
+from harness.files import StrPath, shipped
 from harness.formats.sniff import is_checkpoint
-from harness.formats.weights import WeightsFile, write_weights
-from harness.images import find_images
-from harness.report import ReportOptions
-from harness.sources.read import read_source
-from harness.sources.source import Source
-from harness.sources.weights import from_weights
+from harness.images.finding import as_paths
+from harness.pipeline.request import Request
+from harness.pipeline.run import run
+from harness.report import Reports
+from harness.sources.request import SourceRequest
+from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
-from harness.verify.diagnose import as_engine_reads, file_fault
 from harness.verify.result import Result
-from harness.verify.staging import stage_images
-from harness.verify.verdict import verify
 
 SAMPLE = Path(__file__).parents[1] / "sample"
 
 
-class CheckOptions(SourceOptions, EngineOptions, ReportOptions, total=False):
-    pass
-
-
-def engine_part(options: Any, *others: Any) -> EngineOptions:
-    """What is left after the other kinds of option. `settle` rejects any that are unknown."""
-    taken = {name for other in others for name in other.__annotations__}
-    return cast(EngineOptions, {k: v for k, v in options.items() if k not in taken})
-
-
-@clear_errors
+@public
 def check(
     checkpoint: StrPath | None = None,
     *,
     cfg: StrPath,
     weights: StrPath | None = None,
-    images: Sequence[StrPath] | StrPath = (),
-    names: StrPath | None = None,
     output: StrPath | None = None,
+    names: StrPath | None = None,
+    target: str | None = None,
+    mapping: StrPath | None = None,
+    model: ModelSource | None = None,
+    entry: str | None = None,
+    bn_eps: float | None = None,
+    trust_cfg: bool = False,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    bgr: bool | None = None,
     verbatim: bool = False,
-    fit: str = "letterbox",
-    threshold: float = 0.5,
+    untrained: bool = False,
+    images: Sequence[StrPath] | StrPath = (),
+    fit: str | None = None,
+    threshold: float | None = None,
     tolerance: float = TOLERANCE,
-    **options: Unpack[CheckOptions],
+    engine: str | None = None,
+    cuda: bool | None = None,
+    cuda_arch: str | None = None,
+    stock: bool | None = None,
+    source: StrPath | None = None,
+    base_image: str | None = None,
+    darknet: StrPath | None = None,
+    image: str | None = None,
+    timeout: float | None = None,
+    json: StrPath | None = None,
+    junit: StrPath | None = None,
+    html: StrPath | None = None,
+    picture: StrPath | None = None,
+    summary: StrPath | None = None,
 ) -> Result:
     """Convert a checkpoint or model, or take `weights` from any converter, and prove it in darknet.
 
-    A mismatch is a result, not an exception. `output` keeps the converted file if it passes.
+    Args:
+        checkpoint: A PyTorch checkpoint, or a .weights file to check alone.
+        cfg: The cfg that will be deployed.
+        weights: A file from any converter, to check instead of converting.
+        output: Where to keep the converted weights if they pass.
+        names: The names file that will be deployed.
+        target: The fork that must run the files: pjreddie, alexeyab, hank or opencv.
+        mapping: A JSON file that places the checkpoint's modules in layers.
+        model: Your module, a function that returns it, or "MODULE:FACTORY".
+        entry: Which model to take, from a checkpoint that holds several.
+        bn_eps: The batch-norm epsilon that the model was trained with.
+        trust_cfg: Believe the cfg and the options over what the checkpoint suggests.
+        mean: What training subtracted from an image in 0..1, red first.
+        std: What training then divided by, red first.
+        bgr: Whether the model takes BGR. False states that it takes RGB.
+        verbatim: Copy the tensors untouched, whatever darknet's batch norm makes of them.
+        untrained: Write a model's weights even if they are freshly initialised.
+        images: Images, folders of them, or lists of their paths. Default: five photographs.
+        fit: letterbox, stretch or crop. Default: as the deployed fork does it.
+        threshold: The lowest score of a box. Default: 0.5.
+        tolerance: The largest difference in a layer, as a share of its range.
+        engine: auto, docker, native or opencv.
+        cuda: Use darknet's CUDA build.
+        cuda_arch: Its compute capabilities, such as "86,90". Default: this GPU's.
+        stock: Keep darknet's own matrix product.
+        source: Debian's tarball of darknet, where apt cannot fetch it.
+        base_image: The container image to build darknet on.
+        darknet: Your own darknet executable.
+        image: Your own container image with darknet.
+        timeout: How many seconds the engine may stay silent.
+        json: Where to write the result as JSON.
+        junit: Where to write it as JUnit XML.
+        html: Where to write it as a web page.
+        picture: Where to draw both sides' boxes, as a PNG.
+        summary: A file to append it to, as Markdown.
+
+    Returns:
+        The fields of the JSON report. A mismatch is a result that is false, not an exception.
+
+    Raises:
+        BadInput: A file or an option is wrong, or a guess has to be settled first.
+        EngineError: Darknet could not be built or run.
     """
-    settings = settle(engine_part(options, SourceOptions, ReportOptions))
-    if not (0 < threshold < 1 and 0 < tolerance < 1):
-        raise BadInput(
-            f"Expected threshold and tolerance within 0..1, found {threshold} and {tolerance}."
+    reports = Reports(json, junit, html, picture, summary)
+    with reports.even_if_stopped():
+        if checkpoint and not weights and not is_checkpoint(checkpoint):
+            checkpoint, weights = None, checkpoint
+        if weights:
+            inapplicable(
+                "the weights are checked as they are", output=output, verbatim=verbatim or None
+            )
+        if checkpoint or model is None:
+            inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+        request = Request(
+            reference=SourceRequest(
+                checkpoint=checkpoint,
+                model=model,
+                entry=entry,
+                bn_eps=bn_eps,
+                trust_cfg=trust_cfg,
+                mean=numbers("--mean", mean),
+                std=numbers("--std", std),
+                bgr=bgr,
+                mapping=mapping,
+                may_add_layers=not weights,
+            ),
+            cfg=cfg,
+            engine=settle(
+                {
+                    "engine": engine,
+                    "cuda": cuda,
+                    "cuda_arch": cuda_arch,
+                    "stock": stock,
+                    "source": source,
+                    "base_image": base_image,
+                    "darknet": darknet,
+                    "image": image,
+                    "timeout": timeout,
+                }
+            ),
+            reports=reports,
+            images=as_paths(images),
+            weights=weights,
+            names=names,
+            output=Path(output) if output else None,
+            target=named_fork(target),
+            verbatim=verbatim,
+            untrained=untrained,
+            fit=fit,
+            threshold=threshold,
+            tolerance=tolerance,
         )
-    if checkpoint and not weights and not is_checkpoint(checkpoint):
-        checkpoint, weights = None, checkpoint
-    if weights and (output or verbatim):
-        raise BadInput("--weights is checked as it is. Leave out --output and --verbatim.")
-    net, paths = read_network(cfg), find_images(images)
-    inputs = [checkpoint, cfg, weights, names, options.get("mapping"), *paths]
-    check_outputs([output, *reports.paths(options)], inputs)
-    file = WeightsFile(weights) if weights else None
-    if file and (other := impostor(file)) and misfit(file, net) == other:
-        raise BadInput(f"{other.message} {other.fix}")
-    alone = file is not None and not checkpoint and options.get("model") is None
-    source = (
-        Source(net, {})
-        if alone
-        else read_source(request(checkpoint, options, paths if images else (), not file), net)
-    )
-    net = source.net
-    if source.audit == "wrong" and not file:
-        source.require_agreement()
-    labels = find_names(net, names, source.names)
-    with scratch() as folder:
-        job = Job(folder, net, settings.timeout, threshold)
-        staged = stage_images(job, paths, fit)
-        engine = open_engine(settings, net, diagnose=file is not None)
-        if file and alone:
-            source = from_weights(file, net, paths if images else ())
-            source.params = as_engine_reads(source.params, engine.about)
-        elif file and (fault := file_fault(file, net, source.params)):
-            source.differences.insert(0, fault)
-        if file:
-            (folder / WEIGHTS).symlink_to(file.path.absolute())
-        else:
-            file = write_scratch(job, source, verbatim)
-        result = verify(engine, job, staged, source, labels, tolerance, file)
-        if not weights:
-            result.files["weights"]["path"] = str(output) if output and result else "(converted)"
-        if output and result.passed:
-            with atomic(output) as kept:
-                kept.write(file.bytes.data)
-    reports.write(result, options)
+        result = run(request)
+    reports.write(result)
     return result
 
 
-def write_scratch(job: Job, source: Source, verbatim: bool = False) -> WeightsFile:
-    with open(job.folder / WEIGHTS, "wb") as file:
-        write_weights(file, job.net.weighted, source.params, verbatim)
-    return WeightsFile(file.name)
-
-
-def demo(**options: Any) -> Result:
-    """`check` on the built-in detector. It takes the same options."""
-    own: dict[str, Any] = {"cfg": SAMPLE / "shapes.cfg", "images": shipped("images/scenes")}
-    own["model"] = "harness.sample.model:ShapesYolo"
-    return check(SAMPLE / "shapes.pt", **own | options)
+demo = functools.partial(
+    check,
+    SAMPLE / "shapes.pt",
+    cfg=SAMPLE / "shapes.cfg",
+    model="harness.sample.model:ShapesYolo",
+    images=shipped("images/scenes"),
+)
+demo.__doc__ = "`check` on the built-in detector. It takes the same keywords."

@@ -1,77 +1,155 @@
 """`convert` and `load`: from a checkpoint to darknet's weights, and back."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import nn
 
-from harness.api.options import SourceOptions, request
+from harness.api.arguments import numbers, public
 from harness.console import listed
-from harness.errors import BadInput, only_keywords_of
-from harness.files import StrPath, atomic, check_outputs, clear_errors
+from harness.errors import inapplicable
+from harness.facts import Claim, assumed
+from harness.files import StrPath
+from harness.forks.deploying import as_we_write_it, is_tidy, renamed, second_cfg_note
 from harness.forks.portability import portability
+from harness.formats.bundle import beside_users_cfg
 from harness.formats.fit import read_params
 from harness.formats.network import Network, read_network
-from harness.formats.params import Params, initial
-from harness.formats.sniff import CHECKPOINTS, is_checkpoint
+from harness.formats.outputs import checkpoint_output, guard, weights_output
+from harness.formats.params import Params, initial, stored
+from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
 from harness.reference.module import Darknet
+from harness.sources.basis import all_claims
 from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
+from harness.sources.untrained import refuse_untrained
+from harness.tracing.model import ModelSource
+from harness.verify.compare import TOLERANCE
+from harness.verify.other_forks import lowest_on_photographs, norm_faults
+from harness.verify.rehearse import rehearse
 
 
 @dataclass
 class Conversion:
     output: Path
+    cfg: Path  # the one to deploy: the user's, or one that was written beside the weights
     layers: list[int]  # those whose arrays were written
-    runs_on: list[str]  # the forks that compute all of the cfg
+    runs_on: list[str]  # the forks that load that cfg and compute the model
     audit: str
     notes: list[str]
+    assumed: list[Claim] = field(default_factory=list)
 
 
-@clear_errors
+@public
 def convert(
     source: StrPath | None,
     *,
     cfg: StrPath,
     output: StrPath,
-    verbatim: bool = False,
     template: StrPath | None = None,
-    **options: Unpack[SourceOptions],
+    mapping: StrPath | None = None,
+    model: ModelSource | None = None,
+    entry: str | None = None,
+    bn_eps: float | None = None,
+    trust_cfg: bool = False,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    bgr: bool | None = None,
+    verbatim: bool = False,
+    untrained: bool = False,
 ) -> Conversion:
-    """A checkpoint (or `model` alone) becomes .weights, and .weights become a checkpoint.
+    """Turn a checkpoint or a model into .weights, or .weights into a checkpoint. No engine runs.
 
-    On the way back, `model` or a `template` checkpoint supplies the key names.
+    Args:
+        source: A checkpoint, None for `model` alone, or a .weights file for the way back.
+        cfg: The network's cfg.
+        output: A .weights file or, on the way back, a .pth or .safetensors file.
+        template: On the way back, a checkpoint that supplies the key names, as `model` would.
+
+    These are as for `check`: `mapping`, `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`, `std`,
+    `bgr`, `verbatim` and `untrained`.
     """
-    only_keywords_of(SourceOptions, options)
-    net, suffix = read_network(cfg), Path(output).suffix.lower()
-    check_outputs([output], [source, cfg, template, options.get("mapping")])
-    forward = source is None or is_checkpoint(source)
-    if forward == (suffix in CHECKPOINTS):
-        wanted = ".weights" if forward else ".pth or .safetensors"
-        raise BadInput(f"{output}: this conversion writes {wanted}. Name the output accordingly.")
-    if source and not forward:
-        from harness.api.back import write_checkpoint
+    net = read_network(cfg)
+    inputs = [source, cfg, template, mapping]
+    is_way_back = source is not None and not is_checkpoint(source)
+    if source:
+        inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+    request = SourceRequest(
+        checkpoint=template if is_way_back else source,
+        model=model,
+        entry=entry,
+        bn_eps=bn_eps,
+        trust_cfg=trust_cfg,
+        mean=numbers("--mean", mean),
+        std=numbers("--std", std),
+        bgr=bgr,
+        mapping=mapping,
+        may_add_layers=not is_way_back,
+    )
+    if source and is_way_back:
+        guard([checkpoint_output(output)], inputs)
+        return _to_checkpoint(source, net, output, request, verbatim)
+    inapplicable("it is for the way back from .weights", template=template)
+    guard([weights_output(output)], inputs)
+    return _to_weights(request, net, output, inputs, verbatim, untrained)
 
-        params = read_params(WeightsFile(source), net, partial=True)
-        notes = write_checkpoint(net, params, output, template, verbatim, options)
-        notes += _left_out(net, params)
-        return Conversion(Path(output), list(params), portability(net).runs_on, "not-needed", notes)
-    if template:
-        raise BadInput("--template is for the way back from .weights. Leave it out.")
-    found = read_source(request(source, options, add=True), net)
-    net = found.net
-    found.require_agreement()
-    if found.binding:
-        from harness.verify.rehearse import rehearse
 
-        rehearse(net, found.binding)
-    with atomic(output, len(HEADER) + 4 * net.floats) as file:
-        write_weights(file, net.weighted, found.params, verbatim, found.streamed)
-    forks, notes = portability(net).runs_on, portability(net).notes
-    return Conversion(Path(output), list(found.params), forks, found.audit, found.notes + notes)
+def _to_weights(
+    request: SourceRequest,
+    users_net: Network,
+    output: StrPath,
+    inputs: list[StrPath | None],
+    verbatim: bool,
+    untrained: bool,
+) -> Conversion:
+    source = read_source(request, users_net)
+    source.require_agreement()
+    if not untrained:
+        refuse_untrained(source, request)
+    if source.binding:
+        rehearse(source.net, source.binding)
+    net, notes = source.net, list(source.notes)
+    needs_own_cfg = net is not users_net or not is_tidy(net)
+    if needs_own_cfg:
+        net = as_we_write_it(net)
+    bundle = beside_users_cfg(output, users_net.file, net.text if needs_own_cfg else None)
+    bundle.guard(inputs)
+    if bundle.cfg:
+        net = renamed(net, str(bundle.cfg[0]))
+        notes.append(second_cfg_note(users_net, source.net, net.file))
+    found = portability(net, lowest=lowest_on_photographs(net, source.params))
+    if verbatim:
+        written = {x.index: Params(stored(x, source.params[x.index], True)) for x in net.weighted}
+        for fork, fault in norm_faults(net, written, source.params, found.forks, TOLERANCE).items():
+            found.obstacles[fork].append(fault)
+    bundle.write(
+        lambda file: write_weights(file, net.weighted, source.params, verbatim, source.streamed),
+        size=len(HEADER) + 4 * net.floats,
+    )
+    return Conversion(
+        output=Path(output),
+        cfg=Path(net.file),
+        layers=list(source.params),
+        runs_on=found.runs_on,
+        audit=source.audit,
+        notes=notes + found.notes,
+        assumed=assumed(all_claims(source)),
+    )
+
+
+def _to_checkpoint(
+    weights: StrPath, net: Network, output: StrPath, request: SourceRequest, verbatim: bool
+) -> Conversion:
+    from harness.api.back import write_checkpoint
+
+    params = read_params(WeightsFile(weights), net, partial=True)
+    notes = write_checkpoint(net, params, output, request, verbatim) + _left_out(net, params)
+    runs_on = portability(net).runs_on
+    return Conversion(Path(output), Path(net.file), list(params), runs_on, "not-needed", notes)
 
 
 def _left_out(net: Network, params: dict[int, Params]) -> list[str]:
@@ -81,7 +159,7 @@ def _left_out(net: Network, params: dict[int, Params]) -> list[str]:
     )
 
 
-@clear_errors
+@public
 def load(cfg: StrPath, weights: StrPath | None = None) -> nn.Module:
     """A trainable module, in eval mode. What a partial file lacks starts afresh."""
     net, rng = read_network(cfg), np.random.default_rng(0)

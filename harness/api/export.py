@@ -2,34 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
 
-from harness import report as reports
-from harness.api.check import CheckOptions, engine_part, write_scratch
-from harness.api.options import SourceOptions, request
-from harness.engines.choice import Unsupported, open_engine
-from harness.engines.folders import scratch
-from harness.engines.job import Engine, Job
-from harness.engines.settings import Settings, settle
-from harness.errors import BadInput, EngineError, one_of
-from harness.files import StrPath, atomic, check_outputs, clear_errors, with_suffixes
-from harness.forks.portability import portability
-from harness.formats import cfg
+from numpy.typing import ArrayLike
+
+from harness.api.arguments import named_fork, numbers, public
+from harness.engines.settings import settle
+from harness.errors import BadInput, inapplicable, one_of
+from harness.facts import Claim
+from harness.files import StrPath, with_suffixes
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import dims
-from harness.formats.names import dump_names, read_names
-from harness.formats.network import Network
-from harness.images import find_images
-from harness.report import ReportOptions
-from harness.sources.drafted import Draft, draft_source
+from harness.images.finding import as_paths
+from harness.pipeline.request import Request
+from harness.pipeline.run import run
+from harness.report import Reports
+from harness.report.text import text
+from harness.sources.drafted import Draft
+from harness.sources.request import SourceRequest
+from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
-from harness.verify.rehearse import rehearse
-from harness.verify.result import Result
-from harness.verify.staging import stage_images
-from harness.verify.verdict import verify
+from harness.verify.result import UNVALIDATED, Result
 
 MAX_INPUT = 1 << 26  # values
 
@@ -41,9 +35,14 @@ class Export:
     runs_on: list[str]
     notes: list[str]
     result: Result | None  # None if it is unvalidated. After a failed one, nothing is written.
+    assumed: list[Claim]
+
+    def __bool__(self) -> bool:
+        """Whether the files were written."""
+        return self.result is None or self.result.passed
 
 
-@clear_errors
+@public
 def export(
     checkpoint: StrPath | None = None,
     *,
@@ -51,66 +50,113 @@ def export(
     output: StrPath,
     channels: int = 3,
     target: str | None = None,
-    anchors: Sequence[float] = (),
+    anchors: ArrayLike | None = None,
     masks: Sequence[Sequence[int]] = (),
     decode: str | None = None,
     scale_xy: float | None = None,
     names: StrPath | None = None,
     validate: bool = True,
+    model: ModelSource | None = None,
+    entry: str | None = None,
+    bn_eps: float | None = None,
+    trust_cfg: bool = False,
+    mean: ArrayLike | None = None,
+    std: ArrayLike | None = None,
+    bgr: bool | None = None,
+    untrained: bool = False,
     images: Sequence[StrPath] | StrPath = (),
     tolerance: float = TOLERANCE,
-    **options: Unpack[CheckOptions],
+    engine: str | None = None,
+    cuda: bool | None = None,
+    cuda_arch: str | None = None,
+    stock: bool | None = None,
+    source: StrPath | None = None,
+    base_image: str | None = None,
+    darknet: StrPath | None = None,
+    image: str | None = None,
+    timeout: float | None = None,
+    json: StrPath | None = None,
+    junit: StrPath | None = None,
+    html: StrPath | None = None,
+    picture: StrPath | None = None,
+    summary: StrPath | None = None,
 ) -> Export:
-    """Write `output`.cfg and .weights for `model` at `size`, which is width and height."""
-    settings = settle(engine_part(options, SourceOptions, ReportOptions))
-    files, paths = with_suffixes(output, ".cfg", ".weights", ".names"), find_images(images)
-    check_outputs([*files[:2], *reports.paths(options)], [checkpoint, names, *paths])
-    one_of("target", target, DARKNETS)
-    one_of("decode", decode, ("v3", "v5"))
-    shape = channels, size[1], size[0]
-    if min(shape) < 1 or math.prod(shape) > MAX_INPUT:
-        raise BadInput(f"Expected an input of 1 to {MAX_INPUT:,} values, found {dims(shape)}.")
-    draft = Draft(
-        str(files[0]), shape, target, tuple(anchors), tuple(map(tuple, masks)), decode, scale_xy
-    )
-    source = draft_source(request(checkpoint, options, paths if images else ()), draft)
-    net = source.net
-    forks, notes = portability(net).runs_on, portability(net).notes
-    source.notes += notes
-    labels = read_names(names, net.classes) if names else source.names
-    done = Export(files[0], files[1], forks, list(source.notes), None)
-    with scratch() as folder, ExitStack() as outputs:
-        job = Job(folder, net, settings.timeout)
-        staged, file = stage_images(job, paths, "letterbox"), write_scratch(job, source)
-        engine = _engine(settings, net) if validate else "Validation was turned off."
-        if isinstance(engine, str):
-            source.require_agreement()
-            assert source.binding
-            rehearse(net, source.binding)
-            done.notes.append(
-                f"UNVALIDATED: no engine ran this export. {engine} To validate it, run "
-                f"`darknet-harness check` with the same checkpoint and --model, --cfg {files[0]} "
-                f"and --weights {files[1]}."
-            )
-        else:
-            done.result = verify(engine, job, staged, source, labels, tolerance, file)
-            done.result.files["weights"]["path"] = str(files[1])
-            reports.write(done.result, options)
-            if not done.result.passed:
-                return done
-        outputs.enter_context(atomic(files[0])).write(cfg.encode(net.text))
-        outputs.enter_context(atomic(files[1])).write(file.bytes.data)
-        is_input = names and files[2].exists() and files[2].samefile(names)
-        if len(labels) == net.classes and not is_input:
-            outputs.enter_context(atomic(files[2])).write(dump_names(labels))
-    return done
+    """Write `model` as a cfg and weights, if an engine then agrees with it.
 
+    Args:
+        checkpoint: The model's weights, unless it has them already.
+        size: The input's width and height.
+        output: The stem of the files: `output`.cfg, .weights and, if they are known, .names.
+        channels: The input's channels.
+        target: The fork to write for: pjreddie, alexeyab or hank. Default: as many as possible.
+        anchors: Widths and heights in pixels, as in a cfg.
+        masks: For each head in the model's order, the numbers of its anchors.
+        decode: How raw heads become boxes: v3 or v5.
+        scale_xy: The heads' scale_x_y.
+        names: A file of class names. Default: the model's own.
+        validate: Run the files in an engine before keeping them.
 
-def _engine(settings: Settings, net: Network) -> Engine | str:
-    """Or why there is none. An engine that the user named has to work."""
-    try:
-        return open_engine(settings, net)
-    except (Unsupported, EngineError) as error:
-        if settings.engine != "auto" or settings.cuda or settings.darknet or settings.image:
-            raise
-        return str(error)
+    These are as for `check`: `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`, `std`, `bgr`,
+    `untrained`, `images` and `tolerance`; `engine`, `cuda`, `cuda_arch`, `stock`, `source`,
+    `base_image`, `darknet`, `image` and `timeout`; `json`, `junit`, `html`, `picture` and
+    `summary`.
+
+    Returns:
+        The paths and the check's result. It is false if that failed, and nothing was written.
+    """
+    reports = Reports(json, junit, html, picture, summary)
+    with reports.even_if_stopped():
+        cfg, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
+        one_of("decode", decode, ("v3", "v5"))
+        shape = int(channels), int(size[1]), int(size[0])
+        if min(shape) < 1 or math.prod(shape) > MAX_INPUT:
+            raise BadInput(f"Expected an input of 1 to {MAX_INPUT:,} values, found {dims(shape)}.")
+        engine_options = {
+            "engine": engine,
+            "cuda": cuda,
+            "cuda_arch": cuda_arch,
+            "stock": stock,
+            "source": source,
+            "base_image": base_image,
+            "darknet": darknet,
+            "image": image,
+            "timeout": timeout,
+        }
+        if not validate:
+            inapplicable("no engine runs with --no-validate", picture=picture, **engine_options)
+        if checkpoint:
+            inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+        request = Request(
+            reference=SourceRequest(
+                checkpoint=checkpoint,
+                model=model,
+                entry=entry,
+                bn_eps=bn_eps,
+                trust_cfg=trust_cfg,
+                mean=numbers("--mean", mean),
+                std=numbers("--std", std),
+                bgr=bgr,
+            ),
+            cfg=Draft(
+                file=str(cfg),
+                shape=shape,
+                target=target,
+                anchors=numbers("--anchors", anchors),
+                masks=tuple(tuple(map(int, mask)) for mask in masks),
+                decode=decode,
+                scale_xy=scale_xy,
+            ),
+            engine=settle(engine_options) if validate else None,
+            reports=reports,
+            images=as_paths(images),
+            names=names,
+            output=weights,
+            target=named_fork(target, DARKNETS),
+            untrained=untrained,
+            tolerance=tolerance,
+        )
+        result = run(request)
+    reports.write(result)
+    if result.verdict == UNVALIDATED:
+        return Export(cfg, weights, result.runs_on, text(result).splitlines(), None, result.assumed)
+    return Export(cfg, weights, result.runs_on, result.notes, result, result.assumed)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness.api.arguments import public
 from harness.causes import Cause
-from harness.errors import BadInput
-from harness.files import StrPath, clear_errors
+from harness.errors import BadInput, inapplicable
+from harness.files import StrPath
 from harness.forks.portability import portability
 from harness.formats.fit import impostor, misfit, unusable
 from harness.formats.layer import Layer, dims
@@ -23,14 +24,22 @@ class Inspection:
     problem: str | None = None  # why the file does not fit, or cannot be used
 
 
-@clear_errors
+@public
 def inspect(file: StrPath, *, cfg: StrPath | None = None, entry: str | None = None) -> Inspection:
-    """`entry` chooses a model in a checkpoint that holds several."""
+    """Show what a cfg, a .weights file or a checkpoint holds.
+
+    Args:
+        file: Any of those.
+        cfg: A cfg that the weights or the checkpoint should fit.
+        entry: Which model to take, from a checkpoint that holds several.
+    """
     if Path(file).suffix.lower() == ".cfg":
+        inapplicable(f"{file} is a cfg", cfg=cfg, entry=entry)
         return _layers("cfg", read_network(file), len(HEADER))
     net = read_network(cfg) if cfg else None
     if is_checkpoint(file):
         return _checkpoint(file, net, entry)
+    inapplicable(f"{file} is not a checkpoint", entry=entry)
     return _weights(WeightsFile(file), net)
 
 

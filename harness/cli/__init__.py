@@ -1,13 +1,14 @@
 """Arguments in, exit code out. Each command calls the function of the same name."""
 
 import gc
+import logging
 import signal
 import sys
 
 import click
 
 from harness.cli.commands import cli
-from harness.console import say
+from harness.console import open_closed_streams, say
 from harness.errors import HarnessError
 from harness.memory import reusing_memory, share_one_heap
 
@@ -16,6 +17,9 @@ def main() -> None:
     for name in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, to remove the container
         if signal.getsignal(name) != signal.SIG_IGN:
             signal.signal(name, lambda number, _: sys.exit(128 + number))
+    open_closed_streams()
+    # A failed ssh login is our error to report. Its library would also log a traceback.
+    logging.getLogger("paramiko").addHandler(logging.NullHandler())
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Collecting torch's objects during its import, and again at exit, takes half a second.
     gc.set_threshold(200_000)

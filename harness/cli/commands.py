@@ -6,7 +6,8 @@ import click
 
 import harness
 from harness.cli import options as o
-from harness.console import printable
+from harness.console import printable, show
+from harness.facts import claim_lines
 
 if TYPE_CHECKING:
     from harness.verify.result import Result
@@ -19,16 +20,14 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
 
 def _print(*lines: str) -> None:
     for line in lines:
-        click.echo(printable(line))
+        show(printable(line))
 
 
 def _verdict(result: "Result") -> int:
     from harness.report.text import headline, text
 
     head = headline(result)
-    click.echo(
-        text(result).replace(head, click.style(head, "green" if result else "red", bold=True))
-    )
+    show(text(result).replace(head, click.style(head, "green" if result else "red", bold=True)))
     return 0 if result.passed else 1
 
 
@@ -72,7 +71,8 @@ def check(**options: Any) -> int:
 def convert(**options: Any) -> int:
     """Turn a checkpoint into .weights, or .weights into a checkpoint."""
     done = harness.convert(**_given(options))
-    _print(*done.notes, f"Wrote {done.output}: {len(done.layers)} layers with weights.")
+    _print(*done.notes, *(f"Assumed: {line}" for line in claim_lines(done.assumed)))
+    _print(f"Wrote {done.output}: {len(done.layers)} layers with weights.")
     return 0
 
 
@@ -83,6 +83,7 @@ def convert(**options: Any) -> int:
 @o.STEM
 @o.TARGET
 @o.MODEL
+@o.UNTRAINED
 @click.option("--anchors", type=o.numbers, metavar="W,H,...", help="In pixels, as in a cfg.")
 @click.option(
     "--masks", type=o.masks, metavar="3,4,5/0,1,2", help="For each head in the model's order."

@@ -70,6 +70,7 @@ NAMES = path(
 VERBATIM = flag(
     "--verbatim", "Copy the tensors untouched, whatever darknet's batch norm makes of them."
 )
+UNTRAINED = flag("--untrained", "Write a model's weights even if they are freshly initialised.")
 TARGET = click.option(
     "--target", type=choice("pjreddie", "alexeyab", "hank"), help="The fork to write for."
 )
@@ -82,12 +83,12 @@ MODEL = group(
         "--mean", type=numbers, metavar="R,G,B", help="Subtracted from 0..1 before the model."
     ),
     click.option("--std", type=numbers, metavar="R,G,B", help="Divided by, after --mean."),
-    flag("--bgr", "The model takes BGR."),
+    click.option("--bgr/--rgb", default=None, help="The order of the model's colour channels."),
+    flag("--trust-cfg", "Believe the cfg and the options over what the checkpoint suggests."),
 )
 SOURCE = group(
     MODEL,
     path("--mapping", help="JSON that places modules in layers."),
-    flag("--trust-cfg", "Believe the cfg over what the checkpoint suggests about it."),
 )
 BUILD = group(
     click.option("--engine", type=choice(*ENGINES), help="Default: a container if one answers."),
@@ -98,7 +99,12 @@ BUILD = group(
     click.option("--base-image", metavar="NAME", help="The image to build on."),
 )
 RUN = group(
-    path("--images", multiple=True, metavar="PATH", help="An image or a folder. May be repeated."),
+    path(
+        "--images",
+        multiple=True,
+        metavar="PATH",
+        help="An image, a folder or a list. May be repeated.",
+    ),
     click.option("--tolerance", type=float, help="As a share of a layer's range. Default: 1e-3."),
     BUILD,
     path("--darknet", metavar="PATH", help="Your own darknet executable."),
@@ -116,9 +122,19 @@ CHECK = group(
     path("--weights", help="Check this file, from any converter."),
     path("-o", "--output", help="Keep the converted file if it passes."),
     NAMES,
+    click.option(
+        "--target",
+        type=choice("pjreddie", "alexeyab", "hank", "opencv"),
+        help="Fail unless this fork runs the files as they are.",
+    ),
     VERBATIM,
+    UNTRAINED,
     SOURCE,
-    click.option("--fit", type=choice("letterbox", "stretch"), help="Default: letterbox."),
+    click.option(
+        "--fit",
+        type=choice("letterbox", "stretch", "crop"),
+        help="Default: as the deployed fork does it.",
+    ),
     click.option("--threshold", type=float, help="The lowest score of a box. Default: 0.5."),
     RUN,
 )

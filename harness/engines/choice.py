@@ -23,42 +23,54 @@ class Unsupported(BadInput):
     """The engine would ignore or misread part of the network."""
 
 
-def open_engine(settings: Settings, net: Network, diagnose: bool = False) -> Engine:
-    """With `diagnose`, a fault of darknet's own that has a name and a fix is run, to show it."""
+def named_engine(settings: Settings) -> Engine | None:
+    """The engine that the user deploys on, if they named one."""
     if settings.darknet or settings.image:
-        engine = _open_external(settings)
-        _require(net, engine.about.fork, diagnose)
-        return engine
+        return _open_external(settings)
+    if settings.engine != "opencv":
+        return None
+    from harness.engines.opencv import OpenCV
+
+    if settings.cuda:
+        raise EngineError("OpenCV runs on the CPU here. Leave out --cuda or --engine opencv.")
+    return OpenCV()
+
+
+def choose_engine(
+    settings: Settings, net: Network, target: Fork | None = None, diagnose: bool = False
+) -> Engine:
+    """Our build of the original, or OpenCV where that is the target or the original cannot do.
+
+    With `diagnose`, a fault of the original's that has a name and a fix is run, to show it.
+    """
     from harness.engines import opencv
 
-    wrong = misreadings(net, ORIGINAL)
-    stands_in = settings.engine == "auto" and not settings.cuda and wrong and opencv.available()
-    if settings.engine == "opencv" or (stands_in and OPENCV in able_forks(net)):
-        if settings.cuda:
-            raise EngineError("OpenCV runs on the CPU here. Leave out --cuda or --engine opencv.")
-        reader = opencv.OpenCV()
-        _require(net, OPENCV, diagnose)
-        if stands_in:
+    may_use_opencv = settings.engine == "auto" and not settings.cuda and opencv.available()
+    if may_use_opencv and not misreadings(net, OPENCV):
+        if target == OPENCV:
+            return opencv.OpenCV()
+        if wrong := misreadings(net, ORIGINAL):
+            reader = opencv.OpenCV()
             reader.about = replace(reader.about, notes=(f"Ran in OpenCV. {wrong[0].message}",))
-        return reader
-    _require(net, ORIGINAL, diagnose)
+            return reader
+    _require_original(net, diagnose)
     return build(settings, to_run=True)
 
 
-def _require(net: Network, fork: Fork, diagnose: bool) -> None:
+def _require_original(net: Network, diagnose: bool) -> None:
     from harness.engines.opencv import INSTALL, available
 
-    wrong = [problem for problem in misreadings(net, fork) if not (diagnose and problem.fix)]
+    wrong = [problem for problem in misreadings(net, ORIGINAL) if not (diagnose and problem.fix)]
     if not wrong:
         return
     able = able_forks(net)
-    ways = ["--engine auto"] if ORIGINAL in able else []
+    ways = []
     if forks := [other.title for other in (ALEXEYAB, HANK) if other in able]:
         ways.append(f"--darknet PATH with {' or '.join(forks)}")
     if OPENCV in able:
         ways.append("--engine opencv" + ("" if available() else f", after {INSTALL}"))
     advice = f"Check it with {', or '.join(ways)}." if ways else "No known darknet runs all of it."
-    raise Unsupported(" ".join(filter(None, [wrong[0].message, wrong[0].fix, advice])))
+    raise Unsupported(f"{wrong[0]} {advice}")
 
 
 def _open_external(settings: Settings) -> Engine:

@@ -28,7 +28,7 @@ def connect() -> docker.DockerClient:
     try:
         client = docker.from_env(timeout=10)
         client.ping()
-    except FAILURES as error:
+    except Exception as error:  # each transport has errors of its own, such as a failed ssh login
         raise EngineError(
             f"No container engine answers ({str(error)[:200]}). Start Docker or Podman's socket, "
             "set DOCKER_HOST, or use --engine native."

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import platform
+import re
 import shlex
 import shutil
 import tarfile
@@ -21,7 +22,7 @@ from harness.engines.job import cores
 from harness.engines.local import Local
 from harness.engines.settings import Settings
 from harness.errors import EngineError
-from harness.files import existing, shipped
+from harness.files import existing, sha256, shipped, write_bytes
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -53,11 +54,27 @@ def _run(title: str, *commands: list[object]) -> None:
             raise EngineError(f"{title} failed:\n{log}")
 
 
+def _pinned_digest() -> str:
+    (digest,) = re.findall(r"^SHA256=(\w+)$", shipped("darknet/source.sh").read_text(), re.M)
+    return digest
+
+
+def _has_digest(path: Path, digest: str) -> bool:
+    return path.is_file() and sha256(path) == digest
+
+
+def _is_intact(binary: Path) -> bool:
+    """A full disk or a cleaner may have damaged it since its digest was stored beside it."""
+    stored = binary.with_suffix(".sha256")
+    digest = stored.read_text(errors="replace") if stored.is_file() else ""
+    return _has_digest(binary, digest) and os.access(binary, os.X_OK)
+
+
 def source_tarball(settings: Settings) -> Path:
     """Debian's tarball, checked against its SHA-256."""
     target = cache() / "source.tar.xz"
     with FileLock(cache() / "source.lock"):
-        if settings.source or not target.exists():
+        if settings.source or not _has_digest(target, _pinned_digest()):
             given = [existing(settings.source, "darknet's source")] if settings.source else []
             partial = target.with_suffix(".partial")
             _run("Fetching darknet's source", ["sh", shipped("darknet/source.sh"), partial, *given])
@@ -72,7 +89,7 @@ def build_native(settings: Settings) -> Path:
         variables.append(f"NVCC={cuda.nvcc() or 'nvcc'}")
         variables.append(f"CUDA_PREFIXES={' '.join(map(str, cuda.wheel_prefixes()))}")
     binary = cache() / f"darknet-{_fingerprint(variables, platform.machine(), platform.libc_ver())}"
-    if binary.exists():
+    if _is_intact(binary):
         return binary
     missing = [tool for tool in ("gcc", "make", "tar", "xz") if not shutil.which(tool)]
     if missing := missing + ["nvcc"] * (settings.cuda and not cuda.nvcc()):
@@ -82,7 +99,7 @@ def build_native(settings: Settings) -> Path:
             "install gcc libc6-dev make xz-utils), or start Docker or Podman."
         )
     with FileLock(cache() / "native.lock"), scratch() as folder:
-        if not binary.exists():
+        if not _is_intact(binary):
             say("Building darknet natively. This happens once.")
             partial, source = cache() / "darknet.partial", folder / "source"
             _run(
@@ -92,8 +109,8 @@ def build_native(settings: Settings) -> Path:
                 ["tar", "-xf", source_tarball(settings), "-C", source, "--strip-components=1"],
                 ["env", *variables, "make", "-s", "-C", folder, f"-j{cores()}"],
                 ["cp", folder / "darknet", partial],
-                ["sync", partial],
             )
+            write_bytes(binary.with_suffix(".sha256"), sha256(partial).encode())
             os.replace(partial, binary)
     return binary
 

@@ -2,27 +2,15 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypedDict
+from typing import Any
 
-from harness.errors import BadInput, one_of, only_keywords_of
-from harness.files import StrPath
+from harness.errors import BadInput, inapplicable, one_of
 
 ENGINES = ("auto", "docker", "native", "opencv")
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
-
-
-class EngineOptions(TypedDict, total=False):
-    engine: str | None  # one of ENGINES
-    cuda: bool | None
-    cuda_arch: str | None  # compute capabilities, such as "86,90"
-    darknet: StrPath | None  # the user's own binary
-    image: str | None  # the user's own container image
-    stock: bool | None  # darknet's own matrix product
-    source: StrPath | None  # Debian's tarball, where apt cannot fetch it
-    base_image: str | None
-    timeout: float | None  # seconds that an engine may stay silent
 
 
 @dataclass(frozen=True)
@@ -37,10 +25,15 @@ class Settings:
     base_image: str = ""
     timeout: float = 600.0
 
+    @property
+    def names_a_fork(self) -> bool:
+        """Whether the user chose what they deploy on, and not just where we build the original."""
+        return bool(self.darknet or self.image) or self.engine == "opencv"
 
-def settle(options: EngineOptions) -> Settings:
+
+def settle(options: Mapping[str, Any]) -> Settings:
+    """`options` has the fields of `Settings`, with None for those that were not given."""
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    only_keywords_of(EngineOptions, options)
     # An engine named in the call beats one named in the environment, by whichever option.
     rivals = {"engine", "darknet", "image"}
     values = {}
@@ -58,7 +51,23 @@ def settle(options: EngineOptions) -> Settings:
         raise BadInput(f"Expected --cuda-arch such as 86,90, found {settings.cuda_arch!r}.")
     if not 0 < settings.timeout < 1e6:
         raise BadInput(f"Expected a timeout in seconds above 0, found {settings.timeout}.")
+    _refuse_inapplicable(settings, given)
     return settings
+
+
+def _refuse_inapplicable(settings: Settings, given: Mapping[str, Any]) -> None:
+    """Only what the call gave counts, since the environment serves many calls."""
+
+    def among(*names: str) -> dict[str, Any]:
+        return {name: given.get(name) or None for name in names}
+
+    if settings.names_a_fork:
+        options = among("stock", "source", "base_image", "cuda_arch")
+        inapplicable("we do not build this engine", **options)
+    if settings.engine == "native":
+        inapplicable("a native build uses no image", **among("base_image"))
+    if not settings.cuda:
+        inapplicable("it applies only with --cuda", **among("cuda_arch"))
 
 
 def _parse(variable: str, text: str, default: object) -> Any:

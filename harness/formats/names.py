@@ -2,47 +2,105 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from harness.causes import Cause, Difference
 from harness.errors import BadInput
+from harness.facts import Basis, Claim, Fact
 from harness.files import StrPath, existing
 from harness.formats.network import Network
 
 MAX_BYTES = 16 << 20
 
 
+@dataclass(frozen=True)
+class Names:
+    labels: list[str]  # empty if none are known
+    claim: Claim
+    file: Path | None = None  # that they were read from
+    conflict: Difference | None = None  # between that file and the model's own
+
+
 def read_names(path: StrPath, count: int | None = None) -> list[str]:
+    return list(_by_line(path, count).values())
+
+
+def _by_line(path: StrPath, count: int | None) -> dict[int, str]:
     try:
         text = existing(path, "a names file", MAX_BYTES).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{path}: expected text, found binary data or UTF-16. Save it as UTF-8.")
-    names = [line.strip() for line in text.split("\n") if line.strip()]
+    lines = enumerate(text.split("\n"), 1)
+    names = {number: line.strip() for number, line in lines if line.strip()}
     if count is not None and len(names) != count:
         raise BadInput(
-            f"{path}: expected {count} class names, found {len(names)}. Write one name a line."
+            f"{path}: expected {count} class names, found {len(names)}. Write one name a line, or "
+            "pass this model's own file as --names."
         )
     return names
 
 
-def find_names(net: Network, path: StrPath | None, stored: Sequence[str] = ()) -> list[str]:
-    """The given file's names, or those stored in the model, or a fitting file beside the cfg."""
-    if not path and len(stored) == net.classes:
-        return list(stored)
-    path = path or names_beside(net)
-    return read_names(path, net.classes) if path else []
+def find_names(
+    net: Network, given: StrPath | None, stored: Sequence[str] = (), look_beside: bool = True
+) -> Names:
+    """From the given file, the one named as the cfg, the model, or a stray file beside the cfg."""
+    stored = list(stored) if len(stored) == net.classes else []
+    if given:
+        return _from_file(Path(given), net, stored, Basis.GIVEN, str(given))
+    namesake = Path(net.file).with_suffix(".names")
+    if look_beside and namesake.is_file():
+        return _from_file(namesake, net, stored, Basis.GIVEN, f"{namesake}, beside the cfg")
+    if look_beside and (stray := _stray_file(net)):
+        detail = f"{stray}, the only file beside the cfg with {net.classes} names"
+        names = _from_file(stray, net, stored, Basis.GUESSED, detail)
+        if not stored or names.conflict:
+            return names
+    if stored:
+        return Names(stored, Claim(Fact.NAMES, Basis.READ, "the model's own"))
+    return Names([], Claim(Fact.NAMES, Basis.GUESSED, "none are known, so classes are numbered"))
 
 
-def names_beside(net: Network) -> Path | None:
-    """The only file with the right number of names, or else the one that is named as the cfg."""
-    fitting = {}
+def _from_file(file: Path, net: Network, stored: list[str], basis: Basis, detail: str) -> Names:
+    lines = _by_line(file, net.classes)
+    labels = list(lines.values())
+    conflict = _conflict(file, lines, stored) if stored else None
+    pairs = zip(labels, stored, strict=False)
+    if renamed := [pair for pair in pairs if _plain(pair[0]) != _plain(pair[1])]:
+        detail += f", which has {renamed[0][0]!r} where the model has {renamed[0][1]!r}"
+    return Names(labels, Claim(Fact.NAMES, basis, detail), file, conflict)
+
+
+def _plain(name: str) -> str:
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def _conflict(file: Path, lines: dict[int, str], stored: list[str]) -> Difference | None:
+    """A name that the model gives to another class. A new name may just be a translation."""
+    numbers = {_plain(name): number for number, name in enumerate(stored)}
+    for number, (line, name) in enumerate(lines.items()):
+        if _plain(name) != _plain(stored[number]) and _plain(name) in numbers:
+            message = (
+                f"{file}, line {line}: this makes class {number} {name!r}. The model calls it "
+                f"{stored[number]!r}, and {name!r} is its class {numbers[_plain(name)]}."
+            )
+            fix = "Put the names in the model's order. If the file is right, pass --trust-cfg."
+            return Difference(Cause.NAMES, None, message, fix)
+    return None
+
+
+def _stray_file(net: Network) -> Path | None:
+    """The only file beside the cfg that has the right number of names."""
+    fitting = []
     for file in Path(net.file).parent.glob("*.names"):
-        with suppress(BadInput):
+        with suppress(BadInput, OSError):
             read_names(file, net.classes)
-            fitting[file.stem] = file
-    return fitting.popitem()[1] if len(fitting) == 1 else fitting.get(Path(net.file).stem)
+            fitting.append(file)
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def dump_names(names: Sequence[str]) -> bytes:
-    return "".join(" ".join(name.split()) + "\n" for name in names).encode()
+    lines = (" ".join(name.split()) or f"class {number}" for number, name in enumerate(names))
+    return "".join(f"{line}\n" for line in lines).encode(errors="replace")

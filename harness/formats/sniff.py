@@ -16,8 +16,12 @@ def is_safetensors(path: Path) -> bool:
     return _start(path)[4:] == b"\0\0\0\0{"
 
 
+def has_checkpoint_magic(path: Path) -> bool:
+    return is_safetensors(path) or _start(path).startswith((b"PK", b"\x80"))
+
+
 def is_checkpoint(path: StrPath) -> bool:
     file = existing(path, "a checkpoint or a .weights file")
     if file.suffix.lower() in (*CHECKPOINTS, ".weights"):
         return file.suffix.lower() != ".weights"
-    return is_safetensors(file) or _start(file).startswith((b"PK", b"\x80"))
+    return has_checkpoint_magic(file)

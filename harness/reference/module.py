@@ -1,6 +1,6 @@
 """A network as a trainable nn.Module."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from harness.formats.params import KERNEL_TENSORS, NORM_TENSORS, Params
 from harness.reference.activations import ACTIVATE
 from harness.reference.operations import OPERATIONS
 
+Observer = Callable[[Layer, Tensor], None]  # gets each activation's input
 # Each array's name in a Block's state dict.
 KEYS = {
     **{ours: f"conv.{theirs}" for theirs, ours in KERNEL_TENSORS.items()},
@@ -85,11 +86,14 @@ class Block(nn.Module):
     def activate(self, x: Tensor) -> Tensor:
         return ACTIVATE[self.layer.options.get("activation", "linear")](x)
 
-    def forward(self, *xs: Tensor) -> Tensor:
+    def forward(self, *xs: Tensor, observe: Observer | None = None) -> Tensor:
         x = self.linear(*xs)
         if self.layer.kind == "dropout" and self.training:
             x = F.dropout(x, float(self.layer.section.values.get("probability", 0.5)))
-        return self.activate(self.bn(x) if self.bn else x)
+        x = self.bn(x) if self.bn else x
+        if observe:
+            observe(self.layer, x)
+        return self.activate(x)
 
 
 class Darknet(nn.Module):
@@ -110,12 +114,12 @@ class Darknet(nn.Module):
         self.layers = nn.ModuleList(self.blocks)
         self.eval()
 
-    def outputs(self, x: Tensor) -> Iterator[tuple[Layer, Tensor]]:
+    def outputs(self, x: Tensor, observe: Observer | None = None) -> Iterator[tuple[Layer, Tensor]]:
         """Each layer's output in turn, holding only those that are still needed."""
         held = {IMAGE: x}
         for block in self.blocks:
             layer = block.layer
-            held[layer.index] = block(*(held[i] for i in layer.sources))
+            held[layer.index] = block(*(held[i] for i in layer.sources), observe=observe)
             yield layer, held[layer.index]
             for i in self.net.spent(layer):
                 del held[i]

@@ -1,37 +1,73 @@
 """One result as terminal text, JSON, JUnit, HTML, a step summary or a picture."""
 
-from typing import TypedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 
+from harness.causes import Cause
+from harness.errors import BadInput, HarnessError, clear_errors
 from harness.files import StrPath, write_bytes
+from harness.formats.outputs import Output, guard, log_output, marked_output
 from harness.report import data
-from harness.verify.result import Result
+from harness.verify.result import FAIL, Result
 
 
-class ReportOptions(TypedDict, total=False):
-    json: StrPath | None
-    junit: StrPath | None
-    html: StrPath | None
-    picture: StrPath | None
-    summary: StrPath | None  # Markdown, appended as GitHub expects
+@dataclass(frozen=True)
+class Reports:
+    """Where to write each report that was asked for."""
+
+    json: StrPath | None = None
+    junit: StrPath | None = None
+    html: StrPath | None = None
+    picture: StrPath | None = None
+    summary: StrPath | None = None  # Markdown, appended as GitHub expects
+
+    @property
+    def outputs(self) -> list[Output]:
+        marked = (
+            (self.json, "a JSON report", b'"verdict"'),
+            (self.junit, "a JUnit report", b"<testsuite"),
+            (self.html, "an HTML report", b"--darknet:"),  # a colour in its style sheet
+            (self.picture, "a PNG picture", b"\x89PNG"),
+        )
+        outputs = [marked_output(path, kind, mark) for path, kind, mark in marked if path]
+        if self.summary:
+            outputs.append(log_output(self.summary, b"<pre>"))
+        return outputs
+
+    def write(self, result: Result) -> None:
+        if self.json:
+            write_bytes(self.json, data.as_json(result))
+        if self.junit:
+            write_bytes(self.junit, data.as_junit(result))
+        if self.summary:
+            with open(self.summary, "ab") as file:
+                file.write(data.as_summary(result))
+        if self.html:
+            from harness.report.page import as_html
+
+            write_bytes(self.html, as_html(result))
+        if self.picture:
+            from harness.report.picture import as_png
+
+            write_bytes(self.picture, as_png(result))
+
+    @contextmanager
+    def even_if_stopped(self) -> Iterator[None]:
+        """Report a run that ends early as a failure, so that no older report's pass survives it."""
+        guard(self.outputs)
+        try:
+            with clear_errors():
+                yield
+        except BaseException as error:
+            # The picture has no verdict in it, and may be one of the images that were not read.
+            with suppress(HarnessError, OSError):  # the first error is the one to show
+                replace(self, picture=None).write(_stopped(error))
+            raise
 
 
-def paths(options: ReportOptions) -> list[StrPath | None]:
-    return [options.get(name) for name in ReportOptions.__annotations__]  # type: ignore[misc]
-
-
-def write(result: Result, options: ReportOptions) -> None:
-    if path := options.get("json"):
-        write_bytes(path, data.as_json(result))
-    if path := options.get("junit"):
-        write_bytes(path, data.as_junit(result))
-    if path := options.get("html"):
-        from harness.report.page import as_html
-
-        write_bytes(path, as_html(result))
-    if path := options.get("picture"):
-        from harness.report.picture import as_png
-
-        write_bytes(path, as_png(result))
-    if path := options.get("summary"):
-        with open(path, "ab") as file:
-            file.write(data.as_summary(result))
+def _stopped(error: BaseException) -> Result:
+    if not isinstance(error, HarnessError):
+        return Result(FAIL, cause=Cause.UNKNOWN, message="The run was interrupted.")
+    cause = Cause.BAD_INPUT if isinstance(error, BadInput) else Cause.ENGINE_ERROR
+    return Result(FAIL, cause=cause, message=str(error))

@@ -8,8 +8,9 @@ import math
 from typing import Any
 
 from harness.console import printable
+from harness.facts import claim_lines
 from harness.report.text import headline, text
-from harness.verify.result import Result
+from harness.verify.result import UNVALIDATED, Result
 
 SCHEMA = 1
 
@@ -24,13 +25,18 @@ def as_json(result: Result) -> bytes:
 
 
 def as_junit(result: Result) -> bytes:
-    from junitparser import Failure, JUnitXml, TestCase, TestSuite
+    from junitparser import Failure, JUnitXml, Skipped, TestCase, TestSuite
 
     verdict = TestCase("verdict", "darknet-harness")
     verdict.system_out = text(result)
-    if not result.passed:
+    if result.verdict == UNVALIDATED:
+        verdict.result = [Skipped(headline(result))]
+    elif not result.passed:
         verdict.result = [Failure(printable(f"{result.message} {result.fix}"), result.cause)]
     suite, document, file = TestSuite("darknet-harness"), JUnitXml(), io.BytesIO()
+    suite.add_property("runs_on", ", ".join(result.runs_on))
+    for line in claim_lines(result.assumed):
+        suite.add_property("assumed", printable(line))
     suite.add_testcase(verdict)
     for image in result.images:
         case = TestCase(printable(image.path), "darknet-harness.images")

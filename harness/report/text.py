@@ -4,40 +4,89 @@ from collections import Counter
 from pathlib import Path
 
 from harness.console import listed, printable
+from harness.facts import Fact, claim_lines
 from harness.forks.known import FORKS
-from harness.verify.result import ImageResult, Result
+from harness.verify.result import FAIL, UNVALIDATED, ImageResult, Result
 
 MOST_IMAGES = 20
 
 
 def headline(result: Result) -> str:
-    engine = f"{FORKS[result.fork].title} ({result.engine}{', CUDA' * result.cuda})"
-    other = "your model" if result.reference == "model" else "PyTorch built from the cfg"
-    if result.passed:
-        return f"PASS: {engine} agrees with {other}"
+    if result.verdict == UNVALIDATED:
+        return "UNVALIDATED: no engine ran these files"
     where = "" if result.first_bad_layer is None else f" at layer {result.first_bad_layer}"
-    return f"FAIL: {result.cause}{where}, in {engine} against {other}"
+    if not result.evidence or not result.fork:
+        return f"FAIL: {result.cause}{where}"
+    engine = f"{FORKS[result.fork].title} ({result.engine}{', CUDA' if result.cuda else ''})"
+    if not result.passed:
+        return f"FAIL: {result.cause}{where}, in {engine} against {_other_side(result)}"
+    agreement = f"{engine} agrees with {_other_side(result)}"
+    if result.fork in result.runs_on or result.engine == "external":
+        return f"PASS: {agreement}"
+    return f"PASS for {_titles(result.runs_on)} only: {agreement}, but only as a stand-in"
+
+
+def _other_side(result: Result) -> str:
+    if result.reference != "model":
+        return "PyTorch built from the cfg"
+    are_boxes_ours = any(claim.fact == Fact.DECODING for claim in result.assumed)
+    return "your model's raw heads" if result.passed and are_boxes_ours else "your model"
+
+
+def _titles(forks: list[str]) -> str:
+    return ", ".join(FORKS[name].title for name in forks)
 
 
 def details(result: Result) -> list[tuple[str, str]]:
-    rows = []
-    if not result.passed:
-        rows.append(("Cause", result.message))
-        if result.first_bad_layer is not None:
-            layer = result.layers[result.first_bad_layer]
-            place = [f"layer {layer.index} [{layer.kind}]", f"cfg line {layer.line}"]
-            place += [f"key {layer.key}"] if layer.key else []
-            place += [f"byte {layer.offset:,}"] if layer.offset else []
-            place += [f"error {layer.error:.2g}"] if layer.error is not None else []
-            rows.append(("Where", ", ".join(place)))
-        rows.append(("Fix", result.fix))
-    smallest = result.smallest_tolerance
-    would = (
-        "no tolerance would have passed"
-        if smallest is None
-        else f"the smallest that passes is {smallest:g}"
-    )
-    return [*rows, ("Compared", result.evidence), ("Tolerance", f"{result.tolerance:g}; {would}")]
+    """Rows of a heading and its text. A row that continues the one above has no heading."""
+    rows = {
+        "Cause": [result.message],
+        "Where": [_where(result)],
+        "Fix": [result.fix],
+        "Compared": [result.evidence],
+        "Tolerance": [_tolerance(result)],
+        "Files": [_deployed_files(result)],
+        "Runs on": [_titles(result.runs_on)],
+        "Not on": [
+            f"{x.message} {x.fix}" for x in result.not_on if x.message not in result.message
+        ],
+        "Assumed": claim_lines(result.assumed),
+    }
+    return [
+        ("" if number else heading, value)
+        for heading, values in rows.items()
+        for number, value in enumerate(values)
+        if value
+    ]
+
+
+def _where(result: Result) -> str:
+    if result.first_bad_layer is None:
+        return ""
+    layer = result.layers[result.first_bad_layer]
+    place = [f"layer {layer.index} [{layer.kind}]", f"cfg line {layer.line}"]
+    if layer.key:
+        place.append(f"key {layer.key}")
+    if layer.offset:
+        place.append(f"byte {layer.offset:,}")
+    if layer.error is not None:
+        place.append(f"error {layer.error:.2g}")
+    return ", ".join(place)
+
+
+def _tolerance(result: Result) -> str:
+    if not result.evidence:
+        return ""
+    if result.smallest_tolerance is None:
+        return f"{result.tolerance:g}; no tolerance would have passed"
+    return f"{result.tolerance:g}; the smallest that passes is {result.smallest_tolerance:g}"
+
+
+def _deployed_files(result: Result) -> str:
+    if result.verdict == FAIL:
+        return ""
+    roles = (role for role in ("cfg", "weights", "names") if role in result.files)
+    return ", ".join(f"{role} {result.files[role]['path']}" for role in roles)
 
 
 def findings(image: ImageResult) -> str:
@@ -70,5 +119,7 @@ def text(result: Result) -> str:
         lines.append(
             f"Both sides saw the same pixels, fitted by {result.images[0].fit.split()[0]}."
         )
-    lines += [headline(result), *(f"  {name + ':':10} {value}" for name, value in details(result))]
+    lines.append(headline(result))
+    for heading, value in details(result):
+        lines.append(f"  {heading and heading + ':':10} {value}".rstrip())
     return printable("\n".join(line.replace("\n", " ") for line in lines))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.errors import BadInput
+from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
 from harness.tracing.model import ModelSource
 
@@ -27,3 +27,17 @@ class SourceRequest:
             raise BadInput(
                 f"Expected --bn-eps above 0 and below 1, such as 1e-5, found {self.bn_eps}."
             )
+        if self.entry is not None and not self.checkpoint:
+            inapplicable("there is no checkpoint to choose a model from", entry=self.entry)
+
+    def refuse_options(self, reason: str) -> None:
+        """For a run that has neither a checkpoint nor a model for them to describe."""
+        inapplicable(
+            reason,
+            mapping=self.mapping,
+            bn_eps=self.bn_eps,
+            trust_cfg=self.trust_cfg or None,
+            mean=self.mean,
+            std=self.std,
+            bgr=self.bgr or None,
+        )

@@ -1,15 +1,17 @@
 """The user's own module: found, filled from a checkpoint, and run without being changed."""
 
 import copy
-import importlib
 import itertools
+import operator
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +19,7 @@ from harness.checkpoint.load import Checkpoint, is_bookkeeping, plain_key
 from harness.console import listed
 from harness.errors import BadInput
 from harness.formats.layer import dims
+from harness.imports import import_from_working_folder
 
 ModelSource = str | nn.Module | Callable[[], nn.Module]
 
@@ -37,7 +40,7 @@ class Model:
         x = x - torch.tensor(self.mean).view(1, -1, 1, 1) if self.mean else x
         x = x / torch.tensor(self.std).view(1, -1, 1, 1) if self.std else x
         x = x.flip(1) if self.bgr else x  # last, since mean and std are given red first
-        with _evaluating(self.module), torch.no_grad():
+        with _users_code(), _evaluating(self.module), torch.no_grad():
             return list(_tensors(self.module(x)))
 
 
@@ -66,7 +69,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
-def open_module(source: ModelSource, checkpoint: Checkpoint | None = None) -> nn.Module:
+def open_module(
+    source: ModelSource, checkpoint: Checkpoint | None = None, seed: int = 0
+) -> nn.Module:
     """In float32 on the CPU, where TF32 cannot blur it. A given module is not changed."""
     if isinstance(source, nn.Module):
         module = unwrapped(source)
@@ -76,38 +81,51 @@ def open_module(source: ModelSource, checkpoint: Checkpoint | None = None) -> nn
         )
         module = module if plain and not checkpoint else copy.deepcopy(module)
     else:
-        module = unwrapped(_build(source))
+        module = unwrapped(_build(source, seed))
     module = module.cpu().float()
     if checkpoint:
         _fill(module, checkpoint)
     return module
 
 
-def _build(source: str | Callable[[], nn.Module]) -> nn.Module:
+def _build(source: str | Callable[[], nn.Module], seed: int) -> nn.Module:
     if isinstance(source, str) and not all(source.rpartition(":")):
         raise BadInput(f"Expected --model MODULE:FACTORY, such as models:build, found {source!r}.")
-    sys.path.insert(0, os.getcwd())
     try:
-        # Seeded, so that export and a later check see the same weights where no file gives any.
-        with redirect_stdout(sys.stderr), torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            factory: Any = source
-            if isinstance(source, str):
-                path, _, name = source.strip().rpartition(":")
-                factory = importlib.import_module(path.removesuffix(".py").replace("/", "."))
-                for part in name.split("."):
-                    factory = getattr(factory, part)
+        with _users_code():
+            # Seeded, so that export and a later check see the same weights where no file gives any.
+            torch.default_generator.manual_seed(seed)
+            np.random.seed(seed)
+            random.seed(seed)
+            factory = _imported(source) if isinstance(source, str) else source
             module = factory if isinstance(factory, nn.Module) else factory()
     except (Exception, SystemExit) as error:
         raise BadInput(
             f"--model {source}: {type(error).__name__}: {error}. MODULE must be importable from "
             "the working folder, and FACTORY must take no arguments."
         ) from error
-    finally:
-        sys.path.remove(os.getcwd())
     if not isinstance(module, nn.Module):
         raise BadInput(f"--model {source}: expected an nn.Module, found {type(module).__name__}.")
     return module
+
+
+def _imported(source: str) -> Any:
+    path, _, name = source.strip().rpartition(":")
+    module = import_from_working_folder(path.removesuffix(".py").replace("/", "."))
+    return operator.attrgetter(name)(module)
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    """Whatever it draws, prints or changes into stays out of the caller's way."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    try:
+        with torch.random.fork_rng([]), chdir(os.curdir), redirect_stdout(sys.stderr):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 def stored_for(module: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]:

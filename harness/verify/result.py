@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from harness.causes import Cause
+from harness.facts import Claim
+
+PASS, FAIL = "pass", "fail"
+UNVALIDATED = "unvalidated"  # an export that no engine ran
+
 
 @dataclass
 class Box:
@@ -38,31 +44,46 @@ class LayerResult:
 
 
 @dataclass
-class Result:
-    verdict: str  # pass or fail
-    engine: str  # docker, native, opencv or external
+class Obstacle:
+    """The first reason why a fork is left out of `runs_on`."""
+
     fork: str
-    cuda: bool
-    reference: str  # model or cfg
-    tolerance: float
-    threshold: float
-    cause: str | None
-    first_bad_layer: int | None
+    cause: Cause
+    layer: int | None
     message: str
     fix: str
-    smallest_tolerance: float | None  # that would have passed; None if none would
-    boxes_matched: int
-    evidence: str
-    audit: str  # not-needed, confirmed, repaired, wrong or cannot-tell
-    notes: list[str]
-    images: list[ImageResult] = field(repr=False)
-    layers: list[LayerResult] = field(repr=False)
-    files: dict[str, dict[str, str]]
-    versions: dict[str, str]
+
+
+@dataclass
+class Result:
+    verdict: str  # PASS, FAIL or UNVALIDATED
+    engine: str | None = None  # docker, native, opencv or external; None if none was chosen
+    fork: str | None = None
+    cuda: bool = False
+    reference: str | None = None  # model or cfg
+    tolerance: float | None = None
+    threshold: float | None = None
+    cause: Cause | None = None
+    first_bad_layer: int | None = None
+    message: str = ""
+    fix: str = ""
+    smallest_tolerance: float | None = None  # that would have passed; None if none would
+    boxes_matched: int = 0
+    evidence: str = ""  # empty if no engine ran
+    audit: str = "not-needed"  # or confirmed, repaired, wrong or cannot-tell
+    runs_on: list[str] = field(default_factory=list)
+    not_on: list[Obstacle] = field(default_factory=list)
+    assumed: list[Claim] = field(default_factory=list)
+    facts: list[Claim] = field(default_factory=list, repr=False)  # the proven ones too
+    notes: list[str] = field(default_factory=list)
+    images: list[ImageResult] = field(default_factory=list, repr=False)
+    layers: list[LayerResult] = field(default_factory=list, repr=False)
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
-        return self.verdict == "pass"
+        return self.verdict == PASS
 
     def __bool__(self) -> bool:
         """So that `assert harness.check(...)` cannot pass by accident."""

@@ -1,8 +1,9 @@
 """PyTorch's side of a check. It reads the .weights file only if there is nothing else."""
 
+import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -19,24 +20,46 @@ from harness.tracing.record import Op, run
 Emit = Callable[[Layer, Tensor], None]
 
 
-class Side(Protocol):
+def observed_layers(net: Network) -> list[Layer]:
+    return [layer for layer in net.layers if layer.options.get("activation") == "swish"]
+
+
+class Side(ABC):
+    def __init__(self, net: Network) -> None:
+        self.net = net
+        # So far, the lowest input of each activation that some build turns into NaN.
+        self.lowest = {layer.index: math.inf for layer in observed_layers(net)}
+
+    @abstractmethod
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
         """Hand over each layer's output as it appears. Returns the model's own boxes, if any."""
 
+    def observe(self, layer: Layer, before_activation: Tensor) -> None:
+        if layer.index in self.lowest:
+            self.lowest[layer.index] = min(self.lowest[layer.index], float(before_activation.min()))
 
-class CfgSide:
+
+class CfgSide(Side):
     def __init__(self, net: Network, params: Mapping[int, Params]) -> None:
+        super().__init__(net)
         self.module = Darknet(net, params)
 
     @torch.no_grad()
     def run(self, x: Tensor, emit: Emit) -> None:
-        for layer, y in self.module.outputs(x):
+        for layer, y in self.module.outputs(x, self.observe):
             emit(layer, y)
 
 
-class ModelSide:
+class ModelSide(Side):
     def __init__(self, net: Network, binding: Binding) -> None:
-        self.net, self.binding = net, binding
+        super().__init__(net)
+        self.binding = binding
+        # By the number of the operation whose result they activate, perhaps in place.
+        self.activated: dict[int, list[Layer]] = defaultdict(list)
+        for layer in observed_layers(net):
+            node = binding.nodes.get(layer.index)
+            if node and node.activator:
+                self.activated[node.activator.inputs[0].op.number].append(layer)
         self.taps: dict[int, list[Layer]] = defaultdict(list)  # by the number of the operation
         for index, node in binding.nodes.items():
             if node.tap and index != IMAGE:
@@ -45,6 +68,8 @@ class ModelSide:
 
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
         def visit(op: Op, results: list[Tensor]) -> None:
+            for layer in self.activated.get(op.number, ()):
+                self.observe(layer, results[0])
             for layer in self.taps.get(op.number, ()):
                 node, order = self.binding.nodes[layer.index], self.binding.orders[layer.index]
                 y = results[node.tap.slot if node.tap else 0].reshape(1, *node.shape)

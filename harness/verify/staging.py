@@ -7,7 +7,6 @@ from pathlib import Path
 from harness import images
 from harness.console import progress
 from harness.engines.job import Job
-from harness.errors import one_of
 from harness.files import sha256
 from harness.verify.result import ImageResult
 
@@ -18,13 +17,12 @@ class Staged:
     placement: images.Placement
 
 
-def stage_images(job: Job, paths: Sequence[Path], fit: str) -> list[Staged]:
-    one_of("fit", fit, images.FITS)
+def stage_images(job: Job, paths: Sequence[Path], fit: str, aligns_corners: bool) -> list[Staged]:
     staged = []
     with progress("Reading images") as show:
         for path in paths:
             show(path.name)
-            pixels, at = images.fit(path, job.net.shape, fit)
+            pixels, at = images.fit(path, job.net.shape, fit, aligns_corners)
             job.add_image(pixels)
             how = f"{fit} to {at.scaled[0]}×{at.scaled[1]} at ({at.offset[0]}, {at.offset[1]})"
             staged.append(Staged(ImageResult(str(path), sha256(path), at.size, how), at))

@@ -1,19 +1,20 @@
-"""One check from start to end: run both sides, and decide."""
+"""Run both sides, and decide."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from harness.causes import Cause, Difference
 from harness.console import progress
-from harness.engines.job import Engine, Job
+from harness.engines.job import Description, Engine, Job
 from harness.errors import EngineError
+from harness.forks.support import loader_note
+from harness.formats.network import Network
 from harness.formats.weights import WeightsFile
 from harness.sources.source import Source
-from harness.verify import describe, diagnose
+from harness.verify import diagnose
 from harness.verify.compare import compare
-from harness.verify.result import Result
+from harness.verify.result import ImageResult
 from harness.verify.sides import CfgSide, ModelSide, Side
 from harness.verify.staging import Staged
 from harness.verify.tally import Tally
@@ -26,7 +27,18 @@ _NO_EVIDENCE = Difference(
 )
 
 
-def verify(
+@dataclass
+class Judgement:
+    problem: Difference | None
+    smallest_tolerance: float | None
+    evidence: str
+    notes: list[str]
+    images: list[ImageResult]
+    errors: dict[int, float]  # each compared layer's worst
+    lowest: dict[int, float]  # as in `Side`
+
+
+def judge(
     engine: Engine,
     job: Job,
     staged: list[Staged],
@@ -34,54 +46,54 @@ def verify(
     names: Sequence[str],
     tolerance: float,
     file: WeightsFile,
-) -> Result:
+) -> Judgement:
     """The source's differences fail the check even if no image shows them."""
-    net, about, tally = job.net, engine.about, Tally(names, tolerance)
+    net = job.net
+    tally = Tally(names, tolerance)
     known = min(source.differences, key=_position, default=None)
-    notes = [*source.notes, *describe.engine_notes(net, about)]
-    with ThreadPoolExecutor(1) as pool:
-        files = pool.submit(describe.files, net, source, file)
-        try:
-            if len(source.params) == len(net.weighted):  # or there is nothing to compare with
-                _run(engine, job, staged, source, tally)
-        except EngineError as error:
-            if not known:
-                raise
-            notes.append(f"The engine did not finish on this file. {error}")
+    notes = list(_engine_notes(net, engine.about))
+    lowest: dict[int, float] = {}
+    try:
+        if len(source.params) == len(net.weighted):  # or there is nothing to compare with
+            lowest = _run(engine, job, staged, source, tally)
+    except EngineError as error:
+        if not known:
+            raise
+        notes.append(f"The engine did not finish on this file. {error}")
     if known and tally.bad and (first := tally.bad.layer).index < _position(known):
         notes.append(
             f"Before the fault, {first} already differs, by {tally.errors[first.index]:.2g}."
         )
-    problem = known or _problem(engine, job, source, file, tally)
-    return Result(
-        verdict="fail" if problem else "pass",
-        engine=about.name,
-        fork=about.fork.name,
-        cuda=about.cuda,
-        reference="model" if source.binding else "cfg",
-        tolerance=tolerance,
-        threshold=job.threshold,
-        cause=problem.cause if problem else None,
-        first_bad_layer=problem.layer if problem else None,
-        message=problem.message if problem else "",
-        fix=problem.fix if problem else "",
+    return Judgement(
+        problem=known or _problem(engine, job, source, file, tally),
         smallest_tolerance=_rounded_up(tally.needed) if tally.proven and not known else None,
-        boxes_matched=sum(image.boxes_matched for image in tally.images),
         evidence=_evidence(job, tally),
-        audit=source.audit,
         notes=notes,
         images=tally.images,
-        layers=list(describe.layers(net, source, file, tally.errors)),
-        files=files.result(),
-        versions=describe.versions(about),
+        errors=tally.errors,
+        lowest=lowest,
     )
+
+
+def _engine_notes(net: Network, about: Description) -> Iterator[str]:
+    yield from about.notes
+    if net.shape[0] != 3:
+        yield loader_note(net.shape[0])
+    nms_kind = net.heads[-1].options.get("nms_kind", "default") if net.heads else "default"
+    if nms_kind != "default" and not about.fork.has_nms_kind:
+        yield f"Boxes were suppressed by plain IoU, since {about.fork.title} has no nms_kind."
+    if about.fork.region_overlap and any(head.kind == "region" for head in net.heads):
+        yield "OpenCV suppresses a region's boxes from an IoU of 0.4, and darknet from 0.45."
 
 
 def _position(difference: Difference) -> float:
     return math.inf if difference.layer is None else difference.layer
 
 
-def _run(engine: Engine, job: Job, staged: list[Staged], source: Source, tally: Tally) -> None:
+def _run(
+    engine: Engine, job: Job, staged: list[Staged], source: Source, tally: Tally
+) -> dict[int, float]:
+    """Fill the tally, and return the lowest inputs that PyTorch's side saw."""
     net = job.net
     side: Side = ModelSide(net, source.binding) if source.binding else CfgSide(net, source.params)
     with progress("Comparing") as show:
@@ -91,7 +103,7 @@ def _run(engine: Engine, job: Job, staged: list[Staged], source: Source, tally: 
             show(f"{i + 1} of {len(staged)} images")
     image, scores = tally.best
     if tally.proven or tally.bad or tally.boxes_differ or source.differences or scores[0] < 1e-30:
-        return
+        return side.lowest
     # Nothing reached the threshold, so ask the engine again for the strongest candidates.
     best = staged[job.images.index(image)]
     again = replace(job, images=[image], threshold=0.9 * float(scores[-1]))
@@ -99,6 +111,7 @@ def _run(engine: Engine, job: Job, staged: list[Staged], source: Source, tally: 
     for outcome in compare(engine, again, side, tally.tolerance):
         tally.add(outcome, extra, best.placement)
     best.result.agrees, tally.weak = extra.agrees, extra.candidates_matched or extra.boxes_matched
+    return side.lowest
 
 
 def _problem(

@@ -31,7 +31,10 @@ def darknet(*arguments):
 
 def test_three_classes_keep_their_boxes(here, golden):
     keep = ["person", "cat", "cup"]
-    done = harness.adapt(golden.weights, cfg=golden.cfg, keep_classes=keep, output="three")
+    names = golden.cfg.with_name("coco.names")
+    done = harness.adapt(
+        golden.weights, cfg=golden.cfg, names=names, keep_classes=keep, output="three"
+    )
     before, after = (passed(harness.check(m.weights, cfg=m.cfg)) for m in (golden, done))
     assert finds_the_three(after)
     for old, new in zip(before.images, after.images, strict=True):
@@ -43,7 +46,14 @@ def test_three_classes_keep_their_boxes(here, golden):
 
 @pytest.mark.parametrize("fill", ["zeros", "normal", "repeat"])
 def test_nine_channels(here, golden, fill):
-    done = harness.adapt(golden.weights, cfg=golden.cfg, channels=9, fill=fill, output="nine")
+    done = harness.adapt(
+        golden.weights,
+        cfg=golden.cfg,
+        channels=9,
+        fill=fill,
+        output="nine",
+        names=golden.cfg.with_name("coco.names"),
+    )
     result = passed(harness.check(done.weights, cfg=done.cfg))
     assert any("always load three channels" in note for note in result.notes)
     assert fill == "repeat" or finds_the_three(result)

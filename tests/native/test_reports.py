@@ -38,7 +38,7 @@ def test_case_16_names_stay_text(result):
     record = json.loads(Path(FILES["json"]).read_text())
     assert record["schema"] == 1
     assert NAME in {box["name"] for box in record["images"][0]["torch"]}
-    assert record["files"].keys() == {"checkpoint", "cfg", "weights"}
+    assert record["files"].keys() == {"checkpoint", "cfg", "weights", "names"}
     suite = ElementTree.parse(FILES["junit"]).find("testsuite")
     assert suite.get("failures") == ("0" if result.passed else "2")
     assert NAME in suite.find("testcase/system-out").text

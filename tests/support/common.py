@@ -11,6 +11,7 @@ import harness
 from harness.api.check import SAMPLE
 from harness.files import shipped
 from harness.report.text import text
+from harness.sample.model import ShapesYolo
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 
@@ -27,6 +28,21 @@ def state():
 
 def params_of(checkpoint, net):
     return read_source(SourceRequest(checkpoint), net).params
+
+
+def sample():
+    """The demo's trained module."""
+    model = ShapesYolo().eval()
+    model.load_state_dict(state())
+    return model
+
+
+def edited_cfg(old, new, path="edited.cfg", count=1):
+    """The demo's cfg with some text replaced."""
+    text = CFG.read_text()
+    assert old in text
+    Path(path).write_bytes(text.replace(old, new, count).encode())
+    return Path(path)
 
 
 def saved(thing, path="model.pth", **options):

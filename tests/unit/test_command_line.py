@@ -3,6 +3,8 @@
 import resource
 import shutil
 import signal
+import socket
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,10 +37,10 @@ def test_torch_is_not_imported(here, arguments):
         (["demo", "--images", "net.cfg"], "net.cfg: "),
         (["demo", "--model", "nowhere:build"], "No module named 'nowhere'"),
         (["demo", "--names", "net.cfg"], "expected 3 class names"),
-        (["demo", "--images", "net.cfg", "--json", "net.cfg"], "also an input"),
+        (["demo", "--images", "net.cfg", "--json", "net.cfg"], "not a JSON report"),
         (["convert", CHECKPOINT, "--cfg", CFG, "-o", "no/out.weights"], "does not exist"),
         (["convert", CHECKPOINT, "--cfg", CFG, "-o", "x" * 300], "too long"),
-        (["adapt", CHECKPOINT, "--cfg", "net.cfg", "-o", "net"], "also an input"),
+        (["adapt", CHECKPOINT, "--cfg", CFG, "-o", "net"], "not a cfg as darknet-harness wrote"),
         (["export", "--model", "a:b", "--size", "wide", "-o", "a"], "such as 416x320"),
         (["inspect", "\x1b[2J.weights"], r"\x1b[2J.weights"),
     ],
@@ -125,3 +127,13 @@ def test_engine_options_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("DARKNET_HARNESS_CUDA", "maybe")
     with pytest.raises(BadInput, match="DARKNET_HARNESS_CUDA"):
         settle({})
+
+
+def test_a_failed_ssh_login(here):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=lambda: server.accept()[0].close(), daemon=True).start()
+        env = {"DOCKER_HOST": f"ssh://me@127.0.0.1:{server.getsockname()[1]}", "HOME": str(here)}
+        done = cli("build", "--engine", "docker", env=env)
+    assert done.returncode == 3
+    assert "No container engine answers" in done.stderr
+    assert "SSH" in done.stderr

@@ -6,7 +6,7 @@ import pytest
 import tifffile
 
 from harness import BadInput
-from harness.images import decode, fit
+from harness.images import decode, find_images, fit
 
 RGB = np.random.default_rng(0).integers(0, 256, (20, 40, 3), np.uint8)
 
@@ -66,3 +66,33 @@ def test_many_channels(here):
         np.testing.assert_array_equal(fit(here / name, (9, 20, 40))[0], bands.transpose(1, 2, 0))
     with pytest.raises(BadInput, match="expected 4 channels"):
         fit(here / "a.npy", (4, 20, 40))
+
+
+def test_an_rgba_tiff_from_opencv(here):
+    alpha = np.full_like(RGB[..., 0], 255)
+    cv2.imwrite("a.tif", np.dstack([RGB[..., ::-1], alpha]))
+    np.testing.assert_array_equal(fit(here / "a.tif", (3, 20, 40))[0], RGB)
+    cv2.imwrite("a.tif", np.dstack([RGB[..., ::-1], RGB[..., 0]]))
+    np.testing.assert_array_equal(fit(here / "a.tif", (4, 20, 40))[0], RGB[..., [0, 1, 2, 0]])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", " \n\n"])
+def test_a_list_of_images(here, encoding, end):
+    (here / "data").mkdir()
+    paths = [here / "data" / name for name in ("b é.png", "a.png", "c.png")]
+    for path in paths:
+        path.touch()
+    lines = ["data/b é.png", "./a.png", str(paths[2])]
+    (here / "data/Train.TXT").write_bytes(end.join(lines).encode(encoding))
+    assert [path.resolve() for path in find_images("data/Train.TXT")] == paths
+    paths[1].unlink()
+    with pytest.raises(BadInput, match=r"line \d: expected an image's path, found './a.png'"):
+        find_images("data/Train.TXT")
+
+
+def test_a_crop_keeps_the_middle(here):
+    np.save("a.npy", RGB)
+    pixels, placement = fit(here / "a.npy", (3, 20, 20), "crop", aligns_corners=True)
+    np.testing.assert_array_equal(pixels, RGB[:, 10:30])
+    assert placement.offset == (-10, 0)

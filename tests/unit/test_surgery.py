@@ -9,10 +9,10 @@ from torch import nn
 import harness
 from harness import BadInput
 from harness.formats.network import read_network
+from harness.formats.signature import signed
 from harness.formats.weights import WeightsFile
-from harness.sample.model import ShapesYolo
 from tests.support import classifiers, detectors
-from tests.support.common import CFG, CHECKPOINT, converted, saved, state
+from tests.support.common import CFG, CHECKPOINT, converted, sample, saved
 from tests.support.seeded import photos, seeded
 
 X = photos((3, 192, 192), 2)
@@ -22,14 +22,8 @@ def close(a, b):
     torch.testing.assert_close(a, b, rtol=1e-4, atol=1e-3)
 
 
-def demo():
-    model = ShapesYolo().eval()
-    model.load_state_dict(state())
-    return model
-
-
 def as_module(channels=None, order=None, **options):
-    return harness.set_input_channels(demo(), channels, order=order, **options)
+    return harness.set_input_channels(sample(), channels, order=order, **options)
 
 
 def as_files(channels=None, order=None, **options):
@@ -41,8 +35,8 @@ def as_files(channels=None, order=None, **options):
 
 @pytest.mark.parametrize("adapted", [as_module, as_files])
 def test_channels(here, adapted):
-    grey, wanted = X[:, :1], demo()(X)
-    close(adapted(1)(grey), demo()(grey.repeat(1, 3, 1, 1)))  # case 19
+    grey, wanted = X[:, :1], sample()(X)
+    close(adapted(1)(grey), sample()(grey.repeat(1, 3, 1, 1)))  # case 19
     close(adapted(5)(torch.cat([X, X[:, :2]], 1)), wanted)
     close(adapted(7, fill="repeat")(X.repeat(1, 3, 1, 1)[:, :7]), wanted)
     close(adapted(order=[2, 1, 0])(X.flip(1)), wanted)
@@ -91,14 +85,14 @@ def test_case_21_classes_in_files(here):
     Path("old.names").write_text("circle\nsquare\ntriangle\n")
     harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=["Triangle", 0], classes=4, output="new")
     wanted = text.replace("classes = 3", "classes = 4").replace("filters=16", "filters=18")
-    assert Path("new.cfg").read_bytes().decode() == wanted
+    assert Path("new.cfg").read_bytes().decode() == signed(wanted.replace("\r\n", "\n"))
     assert Path("new.names").read_text().splitlines() == [
         "triangle",
         "circle",
         "class 2",
         "class 3",
     ]
-    for new, old in zip(harness.load("new.cfg", "new.weights")(X), demo()(X), strict=True):
+    for new, old in zip(harness.load("new.cfg", "new.weights")(X), sample()(X), strict=True):
         new, old = new.unflatten(1, (2, -1)), old.unflatten(1, (2, -1))
         close(new[:, :, :7], old[:, :, [0, 1, 2, 3, 4, 7, 5]])
         assert new[:, :, 7:].sigmoid().max() < 1e-3
@@ -142,7 +136,7 @@ def test_case_22_shape_tolerant_loading(here):
     report = harness.load_matching(build(5, 1).append(nn.Linear(1, 1)), "model.pth")
     assert re.search("adapted 0.weight: 4×3×3×3 to 4×5×3×3\nmissing 4.weight", str(report))
     with pytest.raises(BadInput, match="no tensor fits"):
-        harness.load_matching(demo(), "model.pth")
+        harness.load_matching(sample(), "model.pth")
 
 
 def test_case_23_seen_starts_at_zero(here):
@@ -188,4 +182,4 @@ def test_the_names_that_were_read_are_not_overwritten(here):
     Path("old.cfg").write_text(CFG.read_text())
     Path("new.names").write_text("a\nb\nc\n")
     with pytest.raises(BadInput, match="also an input"):
-        harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=[0], output="new")
+        harness.adapt(CHECKPOINT, cfg="old.cfg", names="new.names", keep_classes=[0], output="new")

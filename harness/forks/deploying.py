@@ -1,0 +1,40 @@
+"""The cfg that we write for the user to deploy."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.forks.fork import Fork
+from harness.forks.support import able_forks
+from harness.forks.text import cfg_objections
+from harness.forks.tidy import tidied
+from harness.formats.network import Network, parse_network
+from harness.formats.signature import signed
+
+
+def is_tidy(net: Network) -> bool:
+    """Whether every fork that has the network's layers also takes its text."""
+    return not any(cfg_objections(net, fork) for fork in able_forks(net))
+
+
+def as_we_write_it(net: Network, forks: Sequence[Fork] | None = None) -> Network:
+    """Tidied for `forks`, or for all that have its layers, and signed."""
+    text = tidied(net, able_forks(net) if forks is None else forks)
+    return parse_network(signed(text), net.file)
+
+
+def renamed(net: Network, file: str) -> Network:
+    """The same network, for messages that point into another file."""
+    return replace(net, file=file, layers=[replace(layer, file=file) for layer in net.layers])
+
+
+def second_cfg_note(users: Network, converted: Network, path: str | None) -> str:
+    """Why weights come with a cfg of ours, at `path`, although the user gave one."""
+    if converted is not users:
+        instead = (
+            f"Deploy them with {path}" if path else "With -o, a cfg that has it is written too"
+        )
+        return (
+            f"The weights need a layer that {users.file} lacks, so they do NOT fit it. {instead}."
+        )
+    obstacle = next(found for fork in able_forks(users) for found in cfg_objections(users, fork))
+    return f"Deploy the weights with {path}, a clean copy that more forks load. {obstacle.message}"

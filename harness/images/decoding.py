@@ -1,0 +1,90 @@
+"""An image file as an array."""
+
+from pathlib import Path
+
+import cv2
+import imagesize
+import numpy as np
+
+from harness.errors import BadInput
+from harness.formats.layer import dims
+
+MAX_VALUES = 600_000_000  # 200 megapixels in colour
+_RGBA = 4
+
+
+def decode(path: Path, channels: int = 3) -> np.ndarray:
+    """Height × width × channels: uint8 RGB for a picture, and raw values for an array.
+
+    `channels` is what the network takes, which decides whether a fourth band is data or alpha.
+    """
+    try:
+        if path.suffix.lower() == ".npy":
+            return _from_array(path, np.load(path, mmap_mode="r"))
+        is_tiff = path.suffix.lower() in (".tif", ".tiff")
+        if is_tiff and (bands := _bands(path, channels)) is not None:
+            return _from_array(path, bands)
+        _check_size(path, (*imagesize.get(path), 3))
+        pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except BadInput:
+        raise
+    except Exception as error:  # each decoder has its own ways to say "broken file"
+        raise BadInput(f"{path}: cannot read this image ({error}). Save it again.") from None
+    if pixels is None:
+        raise BadInput(f"{path}: expected an image, found data that does not decode. Replace it.")
+    return pixels
+
+
+def _check_size(path: Path, shape: tuple[int, ...]) -> None:
+    if np.prod(shape, dtype=float) > MAX_VALUES:
+        raise BadInput(f"{path}: {dims(shape)} is past the limit of 200 megapixels. Scale it down.")
+
+
+def _bands(path: Path, channels: int) -> np.ndarray | None:
+    """A TIFF's values, unless it is an ordinary grey or colour picture."""
+    import tifffile
+
+    with tifffile.TiffFile(path) as file:
+        series = file.series[0]
+        _check_size(path, series.shape)
+        page = series.keyframe
+        is_rgba = page.photometric == tifffile.PHOTOMETRIC.RGB and series.shape[2:] == (_RGBA,)
+        is_picture = series.shape[2:] in ((), (3,)) or (is_rgba and channels != _RGBA)
+        if is_picture and series.dtype.kind == "u":
+            return None
+        if is_rgba and page.compression == tifffile.COMPRESSION.LZW:
+            # This is how OpenCV saves four bands, and tifffile has no LZW decoder of its own.
+            bands = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
+            return np.asarray(bands)[..., [2, 1, 0, 3]]
+        return np.asarray(series.asarray())
+
+
+def _from_array(path: Path, array: np.ndarray) -> np.ndarray:
+    _check_size(path, array.shape)
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
+        raise BadInput(
+            f"{path}: expected numbers shaped H×W, H×W×C or C×H×W, found {dims(array.shape)} "
+            f"of {array.dtype}."
+        )
+    array = np.atleast_3d(array)
+    if array.shape[0] < array.shape[2]:  # the shorter end holds the channels
+        array = array.transpose(1, 2, 0)
+    if array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
+    top = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1
+    values = np.ascontiguousarray(array, np.float32) / np.float32(top)
+    if not np.isfinite(values).all():
+        raise BadInput(f"{path}: expected finite values, found NaN or infinity. Fill them in.")
+    return values
+
+
+def preview(path: Path, longest: int) -> np.ndarray:
+    """A BGR picture to draw on."""
+    pixels = decode(path)
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    if pixels.dtype != np.uint8:
+        pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)
+    ratio = longest / max(pixels.shape[:2])
+    size = [max(1, round(side * ratio)) for side in pixels.shape[1::-1]]
+    method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
+    return cv2.resize(np.ascontiguousarray(pixels[..., ::-1]), size, interpolation=method)

@@ -1,0 +1,111 @@
+"""An image at the network's size, as an engine would bring it there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from harness.errors import BadInput
+from harness.formats.layer import Shape
+from harness.images.decoding import decode
+from harness.images.finding import find_images
+
+LETTERBOX, STRETCH, CROP = FITS = "letterbox", "stretch", "crop"
+Size = tuple[int, int]  # width, height
+_OPENCV_CHANNELS = 4  # the most that it resizes at once
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an image of `size` lies in the network's input. All pairs are (x, y), in pixels."""
+
+    size: tuple[int, int]
+    scaled: tuple[int, int]
+    offset: tuple[int, int]
+    canvas: tuple[int, int]
+
+    def to_image(self, rows: np.ndarray) -> np.ndarray:
+        """Relative boxes as left, top, width and height in the image's own pixels."""
+        centre = rows[:, :2] * self.canvas - self.offset
+        size = rows[:, 2:4] * self.canvas
+        ratio = np.divide(self.size, self.scaled)
+        return np.hstack([(centre - size / 2) * ratio, size * ratio])
+
+
+def fit(
+    path: Path, shape: Shape, how: str = LETTERBOX, aligns_corners: bool | None = None
+) -> tuple[np.ndarray, Placement]:
+    """The image at exactly the network's size and channel count.
+
+    `aligns_corners` is an engine's way of resizing. Without it, pixels are averaged.
+    """
+    channels, height, width = shape
+    pixels = decode(path, channels)
+    size = pixels.shape[1], pixels.shape[0]
+    scaled = _scaled_size(size, (width, height), how)
+    pixels = _with_channels(path, _resized(pixels, scaled, aligns_corners), channels)
+    # Negative where the image is cropped. C's division rounds towards zero.
+    x = int((width - scaled[0]) / 2)
+    y = int((height - scaled[1]) / 2)
+    visible = pixels[max(-y, 0) :, max(-x, 0) :][:height, :width]
+    grey = 128 if pixels.dtype == np.uint8 else 0.5
+    canvas = np.full((height, width, channels), grey, pixels.dtype)
+    canvas[max(y, 0) :, max(x, 0) :][: visible.shape[0], : visible.shape[1]] = visible
+    return canvas, Placement(size, scaled, (x, y), (width, height))
+
+
+def _scaled_size(size: Size, canvas: Size, how: str) -> Size:
+    """Mirrors image.c:letterbox_image and resize_min, which round down."""
+    if how == STRETCH:
+        return canvas
+    is_wider = size[0] * canvas[1] > size[1] * canvas[0]
+    if is_wider == (how == LETTERBOX):
+        return canvas[0], max(1, size[1] * canvas[0] // size[0])
+    return max(1, size[0] * canvas[1] // size[1]), canvas[1]
+
+
+def _resized(pixels: np.ndarray, size: Size, aligns_corners: bool | None) -> np.ndarray:
+    if aligns_corners:
+        return _corner_to_corner(pixels, size)
+    shrinks = size[0] < pixels.shape[1] or size[1] < pixels.shape[0]
+    method = cv2.INTER_AREA if aligns_corners is None and shrinks else cv2.INTER_LINEAR
+    starts = range(0, pixels.shape[2], _OPENCV_CHANNELS)
+    groups = [pixels[..., start : start + _OPENCV_CHANNELS] for start in starts]
+    return np.dstack([cv2.resize(group, size, interpolation=method) for group in groups])
+
+
+def _corner_to_corner(pixels: np.ndarray, size: Size) -> np.ndarray:
+    """Mirrors image.c:resize_image: bilinear, from the first pixel's centre to the last one's."""
+    resized = pixels
+    for axis, length in enumerate(reversed(size)):
+        last = pixels.shape[axis] - 1
+        positions = np.linspace(0, last, length)
+        before = positions.astype(int)
+        after = np.minimum(before + 1, last)
+        share = (positions - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+        resized = resized.take(before, axis) * (1 - share) + resized.take(after, axis) * share
+    return resized.round().astype(np.uint8) if pixels.dtype == np.uint8 else resized
+
+
+def _with_channels(path: Path, pixels: np.ndarray, count: int) -> np.ndarray:
+    found = pixels.shape[2]
+    if found == count or (found, count) == (1, 3):
+        return pixels
+    if (found, count) == (3, 1):
+        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+    if found != 3:
+        raise BadInput(f"{path}: expected {count} channels, as in the cfg, found {found}.")
+    # Shifted copies stand in for the other bands: they differ, so a mix-up of channels shows.
+    return np.dstack([np.roll(pixels[..., i % 3], 7 * (i // 3), (0, 1)) for i in range(count)])
+
+
+def to_input(pixels: np.ndarray) -> np.ndarray:
+    """1 × C × H × W floats, scaled as by darknet's loader."""
+    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+    return planes / np.float32(255) if pixels.dtype == np.uint8 else planes
+
+
+def photograph(shape: Shape) -> np.ndarray:
+    """An input for a quick trial."""
+    return to_input(fit(find_images([])[0], shape, STRETCH)[0])

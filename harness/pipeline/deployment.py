@@ -1,0 +1,95 @@
+"""The second stage: the files that the verdict is about, and the forks that can take them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness.causes import Cause, Difference
+from harness.engines.job import Description
+from harness.facts import Basis, Claim, Fact
+from harness.forks.deploying import as_we_write_it, is_tidy, renamed
+from harness.forks.fork import Fork
+from harness.forks.known import FORKS
+from harness.forks.portability import Portability, portability
+from harness.forks.support import able_forks
+from harness.formats.bundle import Bundle, beside_users_cfg, deploy_cfg_path, whole_model
+from harness.formats.network import Network
+from harness.images import LETTERBOX, STRETCH
+from harness.pipeline.reference import Reference
+from harness.pipeline.request import Request
+
+NOT_KEPT = "(converted)"  # in place of the path of a file that only existed during the run
+
+
+@dataclass(frozen=True)
+class Deployment:
+    net: Network  # what the engine is given
+    cfg_path: str  # where the user has that text
+    names: tuple[str, bytes] | None  # the names file's path and bytes
+    bundle: Bundle | None  # what is written after a pass
+
+    def portability(self, lowest: Mapping[int, float]) -> Portability:
+        return portability(renamed(self.net, self.cfg_path), self.names, lowest)
+
+
+def plan_deployment(request: Request, reference: Reference) -> Deployment:
+    net, users_net, output = reference.source.net, reference.users_net, request.output
+    file = reference.names.file
+    names = (str(file), file.read_bytes()) if file else None
+    if not users_net:
+        assert output
+        net = as_we_write_it(net)
+        bundle = whole_model(output, net.text, reference.names, reference.names.labels)
+        if bundle.names:
+            names = str(bundle.names[0]), bundle.names[1]
+        return Deployment(net, net.file, names, bundle)
+    if net is users_net and not output:
+        return Deployment(net, net.file, names, None)
+    if net is users_net and output and is_tidy(net):
+        return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
+    net = as_we_write_it(net)
+    if not output:
+        return Deployment(net, NOT_KEPT, names, None)
+    bundle = beside_users_cfg(output, users_net.file, net.text)
+    return Deployment(net, str(deploy_cfg_path(output)), names, bundle)
+
+
+def first_obstacle(
+    found: Portability, net: Network, target: Fork | None, own: Description | None
+) -> Difference | None:
+    """What stops a fork that the user named, or every fork. `own` is the engine that they named."""
+    obstacles = dict(found.obstacles)
+    if own:
+        # The run judges the user's own build, which need not have the default build's faults.
+        obstacles[own.fork] = [d for d in obstacles[own.fork] if d.cause != Cause.ENGINE]
+    for fork in (target, own.fork if own else None):
+        if fork and obstacles[fork]:
+            return obstacles[fork][0]
+    if not all(obstacles.values()):
+        return None
+    nearest = (able_forks(net) or list(FORKS.values()))[0]
+    first = obstacles[nearest][0]
+    message = f"{first.message} No other fork runs these files as they are."
+    return Difference(first.cause, first.layer, message, first.fix)
+
+
+def fit_of(net: Network, fork: Fork) -> str:
+    """How `fork` brings an image to the network's size."""
+    return (
+        LETTERBOX
+        if fork.always_letterboxes or net.section.values.get("letter_box") == "1"
+        else STRETCH
+    )
+
+
+def fit_claim(net: Network, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
+    """Both sides see the same pixels, so no run shows whether the model was trained on such."""
+    fit = given or fit_of(net, deployed)
+    detail = f"{fit}, from --fit" if given else f"{fit}, as {deployed.title} does"
+    differing = [fork for fork in dict.fromkeys([deployed, *others]) if fit_of(net, fork) != fit]
+    if differing:
+        titles = ", ".join(fork.title for fork in differing)
+        detail += f"; {titles} would {fit_of(net, differing[0])}"
+        if fit == LETTERBOX:
+            detail += " without letter_box=1 in [net]"
+    is_stated = given or "letter_box" in net.section.values
+    return Claim(Fact.FIT, Basis.GIVEN if is_stated else Basis.GUESSED, detail)

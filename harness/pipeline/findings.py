@@ -1,0 +1,136 @@
+"""What the stages have found so far, and the result that it amounts to."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from harness.causes import Difference
+from harness.engines.job import Description
+from harness.facts import Claim, assumed
+from harness.files import StrPath, sha256
+from harness.forks.deploying import second_cfg_note
+from harness.forks.fork import Fork
+from harness.forks.known import ORIGINAL
+from harness.forks.portability import Portability
+from harness.formats import cfg
+from harness.pipeline.deployment import NOT_KEPT, Deployment, fit_claim
+from harness.pipeline.reference import Reference
+from harness.pipeline.request import THRESHOLD, Request
+from harness.sources.basis import all_claims
+from harness.verify import describe
+from harness.verify.result import FAIL, PASS, UNVALIDATED, Obstacle, Result
+from harness.verify.verdict import Judgement
+
+
+@dataclass
+class Findings:
+    request: Request
+    reference: Reference
+    deployment: Deployment
+    engine: Description | None
+    why_no_engine: str = ""
+    judgement: Judgement | None = None
+    portability: Portability | None = None  # None while the weights are not known to be right
+    problem: Difference | None = None
+    files: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @property
+    def deployed_fork(self) -> Fork:
+        """The one whose way of fitting images counts."""
+        if self.request.target:
+            return self.request.target
+        if self.engine and self.request.engine and self.request.engine.names_a_fork:
+            return self.engine.fork
+        forks = self.deployment.portability({}).forks
+        if self.engine and self.engine.fork in forks:
+            return self.engine.fork
+        return forks[0] if forks else ORIGINAL
+
+    def result(self) -> Result:
+        source = self.reference.source
+        claims = self._claims()
+        result = Result(
+            verdict=FAIL if self.problem else PASS if self.judgement else UNVALIDATED,
+            reference="model" if source.binding else "cfg",
+            tolerance=self.request.tolerance,
+            threshold=self.request.threshold or THRESHOLD,
+            audit=source.audit,
+            assumed=assumed(claims),
+            facts=claims,
+            notes=self._notes(),
+            layers=describe.layers(source, self.judgement, self.reference.users_weights),
+            files=self._files(),
+            versions=describe.versions(self.engine),
+        )
+        if self.engine:
+            result.engine = self.engine.name
+            result.fork = self.engine.fork.name
+            result.cuda = self.engine.cuda
+        if self.problem:
+            result.cause = self.problem.cause
+            result.first_bad_layer = self.problem.layer
+            result.message = self.problem.message
+            result.fix = self.problem.fix
+        if self.judgement:
+            result.images = self.judgement.images
+            result.boxes_matched = sum(image.boxes_matched for image in result.images)
+            result.evidence = self.judgement.evidence
+            if self.problem is self.judgement.problem:
+                result.smallest_tolerance = self.judgement.smallest_tolerance
+        if self.portability:
+            result.runs_on = self.portability.runs_on
+            result.not_on = [
+                Obstacle(fork.name, found[0].cause, found[0].layer, found[0].message, found[0].fix)
+                for fork, found in self.portability.obstacles.items()
+                if found
+            ]
+        return result
+
+    def _claims(self) -> list[Claim]:
+        net, names = self.deployment.net, self.reference.names
+        forks = self.portability.forks if self.portability else []
+        others = [fit_claim(net, self.deployed_fork, forks, self.request.fit)]
+        if names.labels or net.heads:
+            others.append(names.claim)
+        agreed = self.judgement is not None and not self.judgement.problem
+        return all_claims(self.reference.source, others, agreed)
+
+    def _notes(self) -> list[str]:
+        reference, deployment = self.reference, self.deployment
+        notes = reference.source.notes + (self.judgement.notes if self.judgement else [])
+        if self.problem:
+            return notes
+        if not self.judgement:
+            notes.append(
+                f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "
+                "`darknet-harness check` with the same checkpoint, --model and input options, "
+                f"--cfg {deployment.cfg_path} and --weights {self.request.output}."
+            )
+        elif reference.users_net and deployment.net is not reference.users_net:
+            path = deployment.cfg_path if deployment.bundle else None
+            notes.append(second_cfg_note(reference.users_net, reference.source.net, path))
+        return notes
+
+    def _files(self) -> dict[str, dict[str, str]]:
+        """Converted weights have a path only if they were kept."""
+        if self.request.weights or "weights" not in self.files:
+            return self.files
+        is_kept = self.request.output and not self.problem
+        path = str(self.request.output) if is_kept else NOT_KEPT
+        return self.files | {"weights": self.files["weights"] | {"path": path}}
+
+
+def hashed_files(findings: Findings, weights: StrPath | None) -> dict[str, dict[str, str]]:
+    checkpoint, deployment = findings.reference.source.checkpoint, findings.deployment
+    on_disk = {"checkpoint": checkpoint.path if checkpoint else None, "weights": weights}
+    in_memory = {
+        "cfg": (deployment.cfg_path, cfg.encode(deployment.net.text)),
+        "names": deployment.names,
+    }
+    files = {}
+    for role, path in on_disk.items():
+        if path:
+            files[role] = {"path": str(path), "sha256": sha256(path)}
+    for role, file in in_memory.items():
+        if file:
+            files[role] = {"path": file[0], "sha256": hashlib.sha256(file[1]).hexdigest()}
+    return files

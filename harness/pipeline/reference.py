@@ -1,0 +1,63 @@
+"""The first stage: PyTorch's side, and the names of its classes."""
+
+from dataclasses import dataclass
+
+from harness.causes import Cause
+from harness.errors import BadInput, inapplicable
+from harness.formats.fit import misfit
+from harness.formats.names import Names, find_names
+from harness.formats.network import Network, read_network
+from harness.formats.weights import WeightsFile
+from harness.pipeline.request import Request
+from harness.sources.drafted import Draft, draft_source
+from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
+from harness.sources.source import Source
+from harness.sources.untrained import refuse_untrained, untrained_reason
+from harness.sources.weights import from_weights
+from harness.verify.diagnose import file_fault
+
+
+@dataclass
+class Reference:
+    source: Source
+    names: Names
+    users_net: Network | None  # the cfg as the user gave it; None for an export
+    users_weights: WeightsFile | None
+
+    @property
+    def is_weights_alone(self) -> bool:
+        return not self.source.checkpoint and not self.source.binding
+
+
+def open_reference(request: Request, wanted: SourceRequest) -> Reference:
+    net = file = None
+    if isinstance(request.cfg, Draft):
+        source = draft_source(wanted, request.cfg)
+    else:
+        net = read_network(request.cfg)
+        file = WeightsFile(request.weights) if request.weights else None
+        source = _against_weights(wanted, net, file) if file else read_source(wanted, net)
+    if request.output and not request.untrained:
+        refuse_untrained(source, wanted)
+    elif not request.untrained and (reason := untrained_reason(source)):
+        source.notes.append(f"These weights are untrained: {reason}. Is the checkpoint missing?")
+    if not source.net.heads:
+        inapplicable("this network gives no boxes", threshold=request.threshold)
+    names = find_names(source.net, request.names, source.names, look_beside=net is not None)
+    if names.conflict and not wanted.trust_cfg:
+        source.differences.append(names.conflict)
+    return Reference(source, names, net, file)
+
+
+def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> Source:
+    problem = misfit(file, net)
+    if problem and problem.cause == Cause.NOT_WEIGHTS:
+        raise BadInput(str(problem))
+    if not wanted.checkpoint and wanted.model is None:
+        wanted.refuse_options("a .weights file is checked alone here, with no checkpoint or model")
+        return from_weights(file, net, wanted.images)
+    source = read_source(wanted, net)
+    if fault := file_fault(file, net, source.params):
+        source.differences.insert(0, fault)
+    return source

@@ -1,0 +1,70 @@
+"""Predict, with our own reference, what the forks that did not run make of these weights."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from harness.causes import Cause, Difference
+from harness.forks.fork import Fork
+from harness.formats.network import Network, smaller
+from harness.formats.params import Params
+from harness.images import STRETCH, find_images, fit, photograph, to_input
+from harness.reference.module import Darknet
+from harness.verify.compare import layer_error
+from harness.verify.sides import CfgSide, observed_layers
+
+# From this variance up, every fork's batch norm gives the same gain to within 1e-5.
+_SAFE_VARIANCE = 0.5
+
+
+def lowest_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[int, float]:
+    """The lowest input of each activation that a default build may turn into NaN."""
+    if not observed_layers(net):
+        return {}
+    net = smaller(net)
+    side = CfgSide(net, params)
+    for path in find_images([]):
+        pixels, _ = fit(path, net.shape, STRETCH)
+        side.run(torch.from_numpy(to_input(pixels)), lambda layer, output: None)
+    return side.lowest
+
+
+@torch.no_grad()
+def norm_faults(
+    net: Network,
+    written: Mapping[int, Params],
+    meant: Mapping[int, Params],
+    forks: Sequence[Fork],
+    tolerance: float,
+) -> dict[Fork, Difference]:
+    """The forks whose batch-norm formula takes the `written` arrays away from what was `meant`."""
+    variances = [p.arrays["variance"].min() for p in written.values() if p.normalised]
+    if min(variances, default=_SAFE_VARIANCE) >= _SAFE_VARIANCE:
+        return {}
+    small = smaller(net)
+    x = torch.from_numpy(photograph(small.shape))
+    formulas = {fork.norm_divisor(cuda=False): fork for fork in forks}
+    readings = [
+        {index: fork.as_read(params, cuda=False) for index, params in written.items()}
+        for fork in formulas.values()
+    ]
+    runs = [Darknet(small, params).outputs(x) for params in (meant, *readings)]
+    first_bad: dict[str, tuple[int, float]] = {}
+    for (layer, expected), *others in zip(*runs, strict=True):
+        for divisor, (_, found) in zip(formulas, others, strict=True):
+            if (error := layer_error(expected, found.contiguous().numpy())) > tolerance:
+                first_bad.setdefault(divisor, (layer.index, error))
+    faults = {}
+    for fork in forks:
+        if bad := first_bad.get(fork.norm_divisor(cuda=False)):
+            faults[fork] = _norm_fault(net, fork, *bad)
+    return faults
+
+
+def _norm_fault(net: Network, fork: Fork, index: int, error: float) -> Difference:
+    message = (
+        f"{net.layers[index].place()}: {fork.title} divides by {fork.norm_divisor(cuda=False)} on "
+        f"a CPU, which moves this layer's output by {error:.2g} of its range."
+    )
+    fix = "`convert` without --verbatim, from the checkpoint or through a .pth, suits every fork."
+    return Difference(Cause.BN_EPS, index, message, fix)
