@@ -25,10 +25,10 @@ class Placement:
     offset: tuple[int, int]
     canvas: tuple[int, int]
 
-    def to_image(self, rows: np.ndarray) -> np.ndarray:
+    def to_image(self, boxes: np.ndarray) -> np.ndarray:
         """Relative boxes as left, top, width and height in the image's own pixels."""
-        centre = rows[:, :2] * self.canvas - self.offset
-        size = rows[:, 2:4] * self.canvas
+        centre = boxes[:, :2] * self.canvas - self.offset
+        size = boxes[:, 2:] * self.canvas
         ratio = np.divide(self.size, self.scaled)
         return np.hstack([(centre - size / 2) * ratio, size * ratio])
 

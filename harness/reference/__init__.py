@@ -1,1 +1,1 @@
-"""A network as an nn.Module, and its boxes as darknet would decode them."""
+"""A network as an nn.Module that computes what darknet does."""

@@ -3,25 +3,22 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from harness.detection.detections import Candidates, Detections, joined
+from harness.detection.heads import decode
 from harness.engines.job import Engine, Job, cores
 from harness.engines.records import BOXES, CANDIDATES, END, PRINTED, Record, prefetched
 from harness.forks.fork import Fork
 from harness.formats.layer import Layer
-from harness.formats.network import Network
-from harness.reference import nms
-from harness.reference.boxes import Candidates, decode, joined
-from harness.verify.matching import Pairing, pair
+from harness.verify.boxes import BoxComparison, BoxOutcome
 from harness.verify.sides import Side
 
 TOLERANCE = 1e-3  # of a layer's range; docs/checking.md has the measured noise
-BOX_SLACK = 10  # boxes come from logits, whose range is ten or more
-MOST_SLACK = 0.5
 
 
 @dataclass
@@ -39,11 +36,7 @@ class Outcome:
     image: str
     errors: dict[int, float] = field(default_factory=dict)
     bad: BadLayer | None = None
-    before: Pairing | None = None  # suppression
-    after: Pairing | None = None
-    unmatched: int = 0
-    needed: float = 0.0  # the smallest tolerance that passes
-    strongest: np.ndarray = field(default_factory=lambda: np.zeros(0))  # PyTorch's best scores
+    boxes: BoxOutcome = field(default_factory=BoxOutcome)
     outputs: tuple[np.ndarray, np.ndarray] | None = None  # both sides', where there are no boxes
 
 
@@ -117,65 +110,18 @@ def _one_image(
 
     own = side.run(torch.from_numpy(job.input(image)), emit)
     frame.take(END)
-    outcome.needed = max(outcome.errors.values(), default=0)
     if net.heads and (own or ours):
-        rows = {tag: values.reshape(-1, 6) for tag, values in frame.held.items() if END < tag < 0}
+        found = {
+            tag: Detections.from_rows(frame.held[tag])
+            for tag in (CANDIDATES, BOXES, PRINTED)
+            if tag in frame.held
+        }
         if net.heads[0].kind == "detection":  # its boxes come in pixels
-            rows = {
-                tag: r / (*net.shape[:0:-1], *net.shape[:0:-1], 1, 1) for tag, r in rows.items()
-            }
-        if CANDIDATES not in rows and len(theirs) == len(net.heads):
-            rows[CANDIDATES] = joined(theirs).above(job.threshold)
-        _boxes(outcome, _Boxes(own or joined(ours), rows, net, fork, job.threshold), tolerance)
+            _, height, width = net.shape
+            size = width, height, width, height
+            found = {tag: replace(each, boxes=each.boxes / size) for tag, each in found.items()}
+        if CANDIDATES not in found and len(theirs) == len(net.heads):
+            found[CANDIDATES] = joined(theirs).above(job.threshold)
+        comparison = BoxComparison(own or joined(ours), found, net, fork, job.threshold)
+        outcome.boxes = comparison.outcome(tolerance)
     return outcome
-
-
-@dataclass
-class _Boxes:
-    expected: Candidates
-    found: dict[int, np.ndarray]
-    net: Network
-    fork: Fork
-    threshold: float
-
-    def pairings(self, tolerance: float) -> dict[int, Pairing]:
-        slack, pixel = min(BOX_SLACK * tolerance, MOST_SLACK), 1 / max(self.net.shape[1:])
-        pairings: dict[int, Pairing] = {}
-        for tag, found in sorted(self.found.items(), reverse=True):  # the candidates first
-            floor = self.fork.lowest_printed_score if tag == PRINTED else 0
-            threshold = max(self.threshold, floor)
-            rows, doubt = self.expected.above(threshold * (1 - slack)), slack
-            if (before := pairings.get(CANDIDATES)) and not before.unmatched:
-                # We know what darknet suppressed among, and how little it differs from these.
-                doubt = min(10 * before.worst + 1e-6, slack)
-                rows = before.expected[before.taken & (before.expected[:, 5] > floor * (1 - doubt))]
-            fate = np.full(len(rows), nms.KEPT)
-            if tag != CANDIDATES:
-                fate = nms.suppress(rows, threshold, doubt, nms.distance_power(self.net, self.fork))
-            elif self.fork.region_overlap and self.net.heads[0].kind == "region":
-                fate = nms.suppress(rows, threshold, slack, limit=self.fork.region_overlap)
-            fate[(fate == nms.KEPT) & (rows[:, 5] <= threshold * (1 + slack))] = nms.UNSURE
-            pairings[tag] = pair(rows, fate, found, slack, pixel)
-        return pairings
-
-
-def _boxes(outcome: Outcome, boxes: _Boxes, tolerance: float) -> None:
-    if not boxes.fork.suppresses and len(rows := boxes.found[CANDIDATES]) < 20_000:
-        # OpenCV leaves suppression to its caller.
-        boxes.found[BOXES] = rows[nms.suppress(rows, 0) == nms.KEPT]
-    pairings = boxes.pairings(tolerance)
-    outcome.before = pairings.get(CANDIDATES)
-    outcome.after = pairings.get(BOXES) or pairings.get(PRINTED)
-    outcome.unmatched = max((p.unmatched for p in pairings.values()), default=0)
-    if not any(p.matched for p in pairings.values()):
-        scores = boxes.expected.scores.ravel()
-        outcome.strongest = -np.sort(-scores[scores >= 0.1 * scores.max()])[:20]
-    if not outcome.unmatched:
-        outcome.needed = max(outcome.needed, *(p.worst / BOX_SLACK for p in pairings.values()), 0)
-        return
-    outcome.needed = max(outcome.needed, tolerance)
-    while any(p.unmatched for p in boxes.pairings(outcome.needed).values()):
-        if BOX_SLACK * outcome.needed >= MOST_SLACK:
-            outcome.needed = math.inf
-            return
-        outcome.needed *= 1.5

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from harness.detection.detections import Detections
+from harness.detection.matching import NO_PARTNER, Pairing
 from harness.images import Placement
 from harness.verify.compare import BadLayer, Outcome
-from harness.verify.matching import Pairing
 from harness.verify.result import Box, ImageResult
 
 MOST_BOXES = 100  # kept for the reports, for each image and side
@@ -32,18 +33,19 @@ class Tally:
             self.errors[index] = max(error, self.errors.get(index, 0))
         if outcome.bad and (not self.bad or outcome.bad.layer.index < self.bad.layer.index):
             self.bad = outcome.bad
-        self.needed = max(self.needed, outcome.needed)
-        self.candidates_differ |= bool(outcome.before and outcome.before.unmatched)
-        self.boxes_differ |= bool(outcome.unmatched)
-        if len(outcome.strongest) and outcome.strongest[0] > self.best[1][0]:
-            self.best = outcome.image, outcome.strongest
+        boxes = outcome.boxes
+        self.needed = max(self.needed, boxes.needed, *outcome.errors.values())
+        self.candidates_differ |= bool(boxes.before and boxes.before.unmatched)
+        self.boxes_differ |= bool(boxes.unmatched)
+        if len(boxes.strongest) and boxes.strongest[0] > self.best[1][0]:
+            self.best = outcome.image, boxes.strongest
         image.layer_error = max(outcome.errors.values(), default=0)
-        image.agrees = not outcome.bad and not outcome.unmatched
-        image.unmatched = outcome.unmatched
-        image.candidates_matched = outcome.before.matched if outcome.before else 0
-        image.boxes_matched = outcome.after.matched if outcome.after else 0
+        image.agrees = not outcome.bad and not boxes.unmatched
+        image.unmatched = boxes.unmatched
+        image.candidates_matched = boxes.before.matched if boxes.before else 0
+        image.boxes_matched = boxes.after.matched if boxes.after else 0
         self.proven |= bool(image.candidates_matched or image.boxes_matched)
-        if shown := outcome.after or outcome.before:
+        if shown := boxes.after or boxes.before:
             image.torch, image.darknet = self._boxes(shown, placement)
         if outcome.outputs:
             self.proven |= bool(np.ptp(outcome.outputs[0]) > 0 or (len(outcome.outputs[0]) == 1))
@@ -57,17 +59,21 @@ class Tally:
         return self.names[label] if label < len(self.names) else f"class {label}"
 
     def _boxes(self, pairing: Pairing, placement: Placement) -> tuple[list[Box], list[Box]]:
-        def convert(rows: np.ndarray, matched: np.ndarray) -> list[Box]:
-            order = np.lexsort((-rows[:, 5], matched))[:MOST_BOXES]
-            places = placement.to_image(rows[order])
+        def convert(detections: Detections, matched: np.ndarray) -> list[Box]:
+            order = np.lexsort((-detections.scores, matched))[:MOST_BOXES]
+            places = placement.to_image(detections.boxes[order])
+            labels = detections.labels[order].tolist()
+            scores = detections.scores[order].tolist()
             return [
-                Box(int(row[4]), self._name(int(row[4])), float(row[5]), _finite(place), bool(ok))
-                for row, place, ok in zip(rows[order], places, matched[order], strict=True)
+                Box(label, self._name(label), score, _finite(place), bool(ok))
+                for label, score, place, ok in zip(
+                    labels, scores, places, matched[order], strict=True
+                )
             ]
 
         shown = pairing.sure | pairing.taken
         expected = convert(pairing.expected[shown], pairing.taken[shown])
-        return expected, convert(pairing.found, pairing.partner >= 0)
+        return expected, convert(pairing.found, pairing.partner != NO_PARTNER)
 
 
 def _finite(place: np.ndarray) -> tuple[float, ...]:

@@ -1,10 +1,13 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.reference import nms
-from harness.verify.matching import pair
+from harness.detection import suppression as nms
+from harness.detection.detections import Detections
+from harness.detection.matching import pair
 
 
 def boxes(seed, count):
@@ -15,7 +18,13 @@ def boxes(seed, count):
 
 
 def paired(rows, found, fate=nms.KEPT):
-    return pair(rows, np.full(len(rows), fate), found, 0.005, 1e-3)
+    return pair(
+        Detections.from_rows(rows),
+        np.full(len(rows), fate),
+        Detections.from_rows(found),
+        0.005,
+        1e-3,
+    )
 
 
 @given(st.integers(0, 999), st.integers(1, 600))
@@ -26,8 +35,9 @@ def test_noise_and_order_do_not_matter(seed, count):
     assert paired(rows, found[1:]).unmatched == paired(rows[1:], found).unmatched == 1
 
 
-@pytest.mark.parametrize("column", range(6))
-@pytest.mark.parametrize("change", [0.01, np.nan])
+@pytest.mark.parametrize(
+    ("column", "change"), [*itertools.product((0, 1, 2, 3, 5), (0.01, np.nan)), (4, 1)]
+)
 def test_any_change_to_one_box_shows(column, change):
     rows = boxes(0, 50)
     found = rows.copy()
@@ -45,8 +55,8 @@ def test_an_unsure_box_is_neither_failure_nor_evidence():
 @given(st.integers(0, 999), st.integers(1, 200))
 def test_every_order_of_ties_lies_within_the_doubt(seed, count):
     rows = boxes(seed, count)
-    fate = nms.suppress(rows, 0.5, 1e-3)
+    fate = nms.suppress(Detections.from_rows(rows), 0.5, 1e-3)
     order = np.random.default_rng(seed).permutation(count)
-    kept = nms.suppress(rows[order], 0.5) == nms.KEPT
+    kept = nms.suppress(Detections.from_rows(rows[order]), 0.5) == nms.KEPT
     assert not (fate[order][kept] == nms.DROPPED).any()
     assert not (fate[order][~kept] == nms.KEPT).any()

@@ -1,28 +1,10 @@
 """Head outputs as boxes. Mirrors get_yolo_detections and its relatives."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from harness.detection.detections import Candidates
 from harness.formats.decoding import anchors
 from harness.formats.layer import Layer, Shape
-
-
-@dataclass
-class Candidates:
-    """Every box that a network predicts, before any threshold."""
-
-    boxes: np.ndarray  # centre x, centre y, width, height, as fractions of the network's input
-    scores: np.ndarray  # one column a class
-
-    def above(self, threshold: float) -> np.ndarray:
-        """Rows of x, y, w, h, class, score: the form in which boxes are passed around."""
-        box, label = np.nonzero(self.scores > threshold)
-        return np.column_stack([self.boxes[box], label, self.scores[box, label]]).astype(np.float64)
-
-
-def joined(parts: list[Candidates]) -> Candidates:
-    return Candidates(np.vstack([p.boxes for p in parts]), np.vstack([p.scores for p in parts]))
 
 
 @np.errstate(over="ignore", invalid="ignore")
