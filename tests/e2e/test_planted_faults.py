@@ -12,12 +12,14 @@ from harness.formats import cfg as cfg_text
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
 from harness.sample.model import ShapesYolo
+from harness.verify.compare import TOLERANCE
 from tests.support.common import (
     ASTRONAUT,
     CFG,
     CHECKPOINT,
     SCENE,
     cfg_file,
+    converted,
     params_of,
     saved,
     state,
@@ -31,21 +33,46 @@ def verdict(result):
     return result.verdict, result.cause, result.first_bad_layer
 
 
-@pytest.mark.parametrize("which", ["demo", "real"])
-def test_faults_in_the_file(request, here, which):
+def engine_disagreed(result):
+    """Whatever the bytes and the graphs say. It is false if no engine ran."""
+    return not all(image.agrees for image in result.images)
+
+
+def errors(result):
+    return np.array([layer.error for layer in result.layers], float)
+
+
+# Darknet never reads past the last layer, and the others can stay within the tolerance.
+BELOW_THE_ENGINE = ("extra bytes at the end", "rounded to half", "epsilon 1e-3 added")
+
+
+@pytest.mark.parametrize(("which", "count", "shown"), [("demo", 0, 0), ("real", 0, 0)])
+def test_faults_in_the_file(request, here, which, count, shown):
     checkpoint, cfg, image = CHECKPOINT, CFG, SCENE
     if which == "real":
         golden = request.getfixturevalue("golden")
         checkpoint, cfg, image = golden.checkpoint, golden.cfg, ASTRONAUT
-    net, wrong = read_network(cfg), []
+    net = read_network(cfg)
+
+    def checked(data):
+        (here / "bad.weights").write_bytes(data)
+        return harness.check(checkpoint, cfg=cfg, weights="bad.weights", images=image)
+
+    # A plain copy is already a little off in the original, so a fault has to add to that.
+    usual = errors(checked(converted(checkpoint, cfg, verbatim=True)))
     planted = list(faults(net, params_of(checkpoint, net)))
+    seen_by_the_engine = []
     for fault in planted:
-        (here / "bad.weights").write_bytes(fault.data)
-        result = harness.check(checkpoint, cfg=cfg, weights="bad.weights", images=image)
-        if verdict(result) != ("fail", fault.cause, fault.layer):
-            wrong.append((fault.name, fault.layer, *verdict(result), result.message))
-    assert len(planted) >= 50
-    assert wrong == []
+        result = checked(fault.data)
+        assert verdict(result) == ("fail", fault.cause, fault.layer), (fault.name, result.message)
+        (departing,) = np.nonzero(errors(result) > usual + TOLERANCE)
+        if fault.name in BELOW_THE_ENGINE and not len(departing):
+            continue
+        is_route = fault.cause == "reversed-concat"
+        first = net.readers[fault.layer][0].index if is_route else fault.layer
+        assert departing[:1].tolist() == [first], fault.name
+        seen_by_the_engine.append(fault)
+    assert (len(planted), len(seen_by_the_engine)) == (count, shown)
 
 
 def cfg_faults(net):
@@ -74,6 +101,8 @@ def test_faults_in_the_cfg(request, here, which):
         (here / "bad.cfg").write_text(cfg_text.edit(net.text, [(layer.section, change)]))
         result = harness.check(model=model, cfg="bad.cfg", images=image)
         assert verdict(result) == ("fail", cause, layer.index), result.message
+        # A model that returns raw heads has no boxes of its own for darknet's to differ from.
+        assert engine_disagreed(result) == (cause != "anchors")
 
 
 class Preprocessing(nn.Module):
@@ -113,11 +142,13 @@ def test_the_model_does_something_else(here, model, cause, layer):
     harness.convert(CHECKPOINT, cfg=CFG, output="plain.weights")
     result = harness.check(model=model(), cfg=CFG, weights="plain.weights", images=SCENE)
     assert verdict(result) == ("fail", cause, layer), result.message
+    assert engine_disagreed(result)
 
 
 def test_a_plain_copy_of_a_real_model(golden):
     result = harness.check(golden.checkpoint, cfg=golden.cfg, weights=golden.weights)
     assert result.cause == "bn-eps"
+    assert engine_disagreed(result)
     assert "layout is right" in result.message
     again = {"weights": golden.weights, "tolerance": result.smallest_tolerance}
     assert harness.check(golden.checkpoint, cfg=golden.cfg, **again).passed
@@ -133,6 +164,7 @@ def test_a_transposed_matrix(here):
         file.bytes.tofile("bad.weights")
         result = harness.check(checkpoint, cfg=cfg, weights="bad.weights")
         assert verdict(result) == ("fail", "connected-transposed", layer.index)
+        assert result.layers[layer.index].error > TOLERANCE
 
 
 @pytest.mark.parametrize("position", range(3))
@@ -144,6 +176,7 @@ def test_darknets_own_strided_fault(here, position):
     assert "pjreddie" not in done.runs_on
     result = harness.check(checkpoint, cfg=cfg, weights=done.output, engine="native")
     assert verdict(result) == ("fail", "strided-1x1", position)
+    assert engine_disagreed(result)
     with pytest.raises(harness.BadInput, match=f"layer {position} .* ignores the stride"):
         harness.check(checkpoint, cfg=cfg, engine="native")
 
@@ -156,4 +189,4 @@ def test_noise_is_unknown_and_shows_evidence(here):
     assert verdict(result) == ("fail", "unknown", 10)
     assert "48 of 48 filters" in result.message
     assert result.layers[10].key == "deep.3.0.weight"
-    assert np.isfinite(result.layers[10].error)
+    assert TOLERANCE < result.layers[10].error < np.inf

@@ -13,9 +13,8 @@ import harness
 from harness import BadInput, EngineError
 from harness.engines import recipe
 from harness.engines.settings import settle
-from tests.support.common import CFG, CHECKPOINT, COMMAND, SCENE, cli, passed, sample
+from tests.support.common import CFG, CHECKPOINT, COMMAND, NAMES, SCENE, cli, passed, sample
 
-NAMES = CFG.with_suffix(".names")
 REPORTS = {"json": "r.json", "junit": "r.xml", "html": "r.html", "summary": "r.md"}
 
 

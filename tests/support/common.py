@@ -17,6 +17,7 @@ from harness.sources.request import SourceRequest
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT, CFG = SAMPLE / "shapes.pt", SAMPLE / "shapes.cfg"
+NAMES = SAMPLE / "shapes.names"
 SCENES, PHOTOS = shipped("images/scenes"), shipped("images/photos")
 SCENE, ASTRONAUT = SCENES / "scene1.png", PHOTOS / "astronaut.png"
 COMMAND = [sys.executable, "-m", "harness"]

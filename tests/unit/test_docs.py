@@ -3,14 +3,15 @@ import re
 import pytest
 
 from harness.cli.commands import cli
-from scripts import support_table
+from scripts import support_table, verdict_tables
 from tests.support.common import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_support_table_is_current():
-    assert support_table.PAGE.read_text() == support_table.page()
+@pytest.mark.parametrize("script", [support_table, verdict_tables])
+def test_a_generated_page_is_current(script):
+    assert script.PAGE.read_text() == script.page()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
