@@ -10,6 +10,11 @@ from harness.formats.layer import Layer
 Arrays = dict[str, np.ndarray]
 DARKNET_EPS = 1e-5  # every darknet but the original on the CPU, which divides by sqrt(var) + 1e-6
 OPENCV_EPS = 1e-6
+# From this variance on, what any fork adds to it or to its root is below float32's rounding.
+EXACT_VARIANCE = 4096.0
+# Leaves gains off by up to 5e-6, but kernels 64 times smaller, and so quicker to train.
+TRAINABLE_VARIANCE = 1.0
+_MIDDLE_EPS = 6e-6  # near a variance of 1, the forks' formulas add from 1e-6 to 1e-5 to it
 # Our name for each tensor of PyTorch's modules, in their order.
 KERNEL_TENSORS = {"weight": "kernel", "bias": "bias"}
 NORM_TENSORS = {
@@ -56,19 +61,23 @@ def per_filter(values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     return values.reshape(-1, *[1] * (kernel.ndim - 1))
 
 
-def stored(layer: Layer, params: Params, verbatim: bool = False) -> Arrays:
-    """The layer's arrays in file order."""
-    a, eps = dict(params.arrays), params.eps
+def stored(
+    layer: Layer, params: Params, verbatim: bool = False, least_variance: float = EXACT_VARIANCE
+) -> Arrays:
+    """The layer's arrays in file order. Unless `verbatim`, filters are scaled as in `_portable`."""
+    a = dict(params.arrays)
+    eps = params.eps
     if "variance" in layer.arrays:
         (n,) = layer.arrays["variance"]
         if not params.normalised:  # already fused: add a batch norm that only shifts
-            eps, zeros = DARKNET_EPS, np.zeros(n, np.float32)
+            eps = DARKNET_EPS
+            zeros = np.zeros(n, np.float32)
             a |= {"gamma": zeros + 1, "mean": zeros, "variance": zeros + 1 - eps}
             a["beta"] = a.pop("bias", zeros)
         elif "bias" in a:
             a["mean"] = a["mean"] - a.pop("bias")
         if not verbatim:
-            a |= _portable(a, eps)
+            a |= _portable(a, eps, least_variance)
     elif "bias" in layer.arrays and "bias" not in a:
         a["bias"] = np.zeros(layer.arrays["bias"], np.float32)
     return {
@@ -77,19 +86,23 @@ def stored(layer: Layer, params: Params, verbatim: bool = False) -> Arrays:
     }
 
 
-def _portable(a: Arrays, eps: float) -> Arrays:
+def _portable(a: Arrays, eps: float, least_variance: float) -> Arrays:
     """Make the batch norm compute PyTorch's function under every fork's formula.
 
     They differ only for small variances. So scale each filter by a power of two, which is exact,
-    until its variance is at least 1. Gamma and beta stay as they are.
+    until its variance is at least `least_variance`. Gamma and beta stay as they are.
     """
     variance = a["variance"].astype(np.float64) + eps
     if "kernel" not in a:
         return {"variance": variance - DARKNET_EPS}
-    scale = np.exp2(np.ceil(-np.log2(variance) / 2).clip(0)).astype(np.float32)
-    kernel = a["kernel"] * per_filter(scale, a["kernel"]) if scale.max() > 1 else a["kernel"]
-    # Near 1 the formulas add from 1e-6 to 1e-5 to the variance. Take off the middle.
-    return {"kernel": kernel, "mean": a["mean"] * scale, "variance": variance * scale**2 - 6e-6}
+    doublings = np.ceil(np.log2(least_variance / variance) / 2).clip(0)
+    scale = np.exp2(doublings)
+    kernel = a["kernel"] * per_filter(scale.astype(np.float32), a["kernel"])
+    return {
+        "kernel": kernel,
+        "mean": a["mean"] * scale,
+        "variance": variance * scale**2 - _MIDDLE_EPS,
+    }
 
 
 def as_original_cpu(params: Params) -> Params:

@@ -60,15 +60,20 @@ def activation(op: Op) -> dict[str, Any] | None:
         return {"activation": name} if name else {"activation": f"leaky({slope:g})", "slope": slope}
     if op.name == "_prelu_kernel" and not isinstance(a["weight"], Value):
         return {"activation": "prelu", "slope": a["weight"].detach().numpy().ravel()}
-    if op.name in ("hardtanh", "clamp", "clamp_min"):
-        bounds: Any = a.get("min_val", a.get("min")), a.get("max_val", a.get("max"))
-        if bounds == (0, None):
-            return {"activation": "relu"}
-        if all(isinstance(bound, int | float) for bound in bounds):
-            name = {(0, 6): "relu6", (-1, 1): "hardtan"}.get(bounds, f"clamp{bounds}")
-            return {"activation": name, "bounds": bounds}
+    if op.name in ("hardtanh", "clamp", "clamp_min", "clamp_max"):
+        return _clamp(a.get("min_val", a.get("min")), a.get("max_val", a.get("max")))
     if op.name == "elu" and a["alpha"] == a["scale"] == a["input_scale"] == 1:
         return {"activation": "elu"}
     if op.name == "gelu" and a["approximate"] == "tanh":
         return {"activation": "gelu"}
     return None
+
+
+def _clamp(low: Any, high: Any) -> dict[str, Any] | None:
+    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
+    if not all(isinstance(bound, int | float) for bound in bounds) or bounds[0] > bounds[1]:
+        return None
+    if bounds == (0, math.inf):
+        return {"activation": "relu"}
+    name = {(0, 6): "relu6", (-1, 1): "hardtan"}.get(bounds, f"clamp{bounds}")
+    return {"activation": name, "bounds": bounds}

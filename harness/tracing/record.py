@@ -5,7 +5,7 @@ watcher later hands over each layer's output, so the reference is the user's une
 """
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +32,7 @@ class Op:
     function: Any = None
     module: str = ""
     source: str = ""
+    results: list["Value"] = field(default_factory=list)
 
     @property
     def inputs(self) -> list["Value"]:
@@ -47,23 +48,31 @@ class Value:
     op: Op
     slot: int  # which of the operation's results
     shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
 
 
 @dataclass
 class Trace:
     image: Value
     ops: list[Op]
-    outputs: list[Value]
+    returned: list[Value | None]  # None for a tensor that no traced operation made
     keys: dict[int, str]  # each tensor's key in the state dict, by its address
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [value for value in self.returned if value]
 
 
 Visitor = Callable[[Op, list[Tensor]], None]
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, visit: Visitor | None, dry: bool) -> None:
+    def __init__(self, visit: Visitor | None, dry: bool, skipped: Iterable[Op] = ()) -> None:
         super().__init__()
-        self.visit, self.dry = visit, dry
+        self.visit = visit
+        self.dry = dry
+        self.skipped = {op.number: op for op in skipped}
         self.ops: list[Op] = []
         self.path = [""]
         self.values = WeakIdKeyDictionary()  # by tensor
@@ -93,8 +102,10 @@ class _Recorder(TorchDispatchMode):
         op = Op(len(self.ops), name.removesuffix("_"), {k: self.value(v) for k, v in named.items()})
         if not op.inputs:
             return func(*args, **kwargs)
+        if op.number in self.skipped and not _is_view(func):
+            result = args[0] if name.endswith("_") else _blank_results(self.skipped[op.number])
         # An empty batch gives the shape for nothing, though not the channels-last layout.
-        if self.dry and name == "convolution" and args[0].stride(-1) == args[1].stride(-1) == 1:
+        elif self.dry and name == "convolution" and args[0].stride(-1) == args[1].stride(-1) == 1:
             empty = func(args[0][:0], *args[1:])
             result = empty.new_zeros(len(args[0]), *empty.shape[1:])
         else:
@@ -107,12 +118,28 @@ class _Recorder(TorchDispatchMode):
             if isinstance(r, Tensor)
         ]
         for slot, tensor in enumerate(results):
-            self.values[tensor] = Value(op, slot, tuple(tensor.shape))
+            op.results.append(Value(op, slot, tuple(tensor.shape), tensor.stride(), tensor.dtype))
+            self.values[tensor] = op.results[-1]
             if name.endswith("_") and torch.Tag.inplace_view not in func.tags:
                 self.writes[tensor.untyped_storage()] = self.values[tensor]
         if self.visit:
             self.visit(op, results)
         return result
+
+
+def _is_view(function: Any) -> bool:
+    return function.is_view or torch.Tag.inplace_view in function.tags
+
+
+def _blank_results(op: Op) -> Tensor | tuple[Tensor, ...]:
+    """Tensors like those that the operation gave when it was traced, with arbitrary values."""
+    blanks = [torch.empty_strided(v.shape, v.strides, dtype=v.dtype) for v in op.results]
+    for blank in blanks:
+        if not blank.is_floating_point():  # it may be used as an index
+            blank.zero_()
+    returns = op.function._schema.returns
+    is_single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
+    return blanks[0] if is_single else tuple(blanks)
 
 
 class _NoInferenceMode(TorchFunctionMode):
@@ -151,9 +178,9 @@ def watch(model: Model, x: Tensor, recorder: _Recorder) -> list[Tensor]:
         ) from error
 
 
-def run(model: Model, x: Tensor, visit: Visitor, dry: bool = False) -> list[Tensor]:
-    """Call `visit` after each operation. With `dry`, convolutions give zeros."""
-    return watch(model, x, _Recorder(visit, dry))
+def run(model: Model, x: Tensor, visit: Visitor, skipped: Iterable[Op] = ()) -> list[Tensor]:
+    """Call `visit` after each operation. Those in `skipped` give arbitrary values at no cost."""
+    return watch(model, x, _Recorder(visit, dry=False, skipped=skipped))
 
 
 def trace(model: Model, shape: Shape) -> Trace:
@@ -172,8 +199,8 @@ def trace(model: Model, shape: Shape) -> Trace:
         raise BadInput("The model computes nothing from its input. Check the factory.")
     state: Mapping[str, Tensor] = model.module.state_dict()
     keys = {t.data_ptr(): key for key, t in reversed(list(state.items())) if isinstance(t, Tensor)}
-    values = [y for y in outputs if isinstance(y, Value)]
-    return Trace(recorder.ops[0].inputs[0], recorder.ops, values, keys)
+    returned = [y if isinstance(y, Value) else None for y in outputs]
+    return Trace(recorder.ops[0].inputs[0], recorder.ops, returned, keys)
 
 
 def ancestry(values: list[Value], read: Callable[[Op], Op] = lambda op: op) -> Iterator[Value]:

@@ -1,11 +1,18 @@
 """Replace what a fork lacks or misreads with layers that compute exactly the same."""
 
+import math
+
 import numpy as np
 
 from harness.formats.kinds import H, P
 from harness.formats.params import Params
 from harness.tracing import graph
 from harness.tracing.graph import Node
+from harness.tracing.record import Op
+
+# Three layers in a row can clamp, but round each value as if it were as large as the bounds.
+# Up to this bound that is an error of at most 3e-5.
+_WIDEST_SHORT_CLAMP = 256
 
 
 def rewrite(ends: list[Node], fork: str) -> list[Node]:
@@ -82,31 +89,48 @@ def _activated(
     bounds: tuple[float, float] | None = None,
 ) -> Node:
     origin = node.activator or node.origin
-
-    def relu(source: Node, gain: object = 1.0, offset: float = 0.0) -> Node:
-        result = graph.affine(source, origin, gain, offset)
-        result.options["activation"] = "relu"
-        return result
-
-    def clamp(raised: Node, low: float, high: float) -> Node:
-        """From relu(x − low), by ReLUs alone, which every reader has."""
-        return graph.affine(relu(raised, -1.0, high - low), origin, -1.0, high)
-
     if slope is not None:  # x + (1 − slope) · relu(−x)
-        negative = graph.affine(relu(node, -1.0), origin, 1 - slope)
+        negative = graph.affine(_relu(node, origin, -1.0), origin, 1 - slope)
         return Node("shortcut", [negative, node], node.shape, origin)
     if activation in ("hard-sigmoid", "hard-swish"):
-        gate = clamp(relu(node, 1 / 6, 0.5), 0, 1)
-        return (
-            gate if activation == "hard-sigmoid" else Node("sam", [gate, node], node.shape, origin)
-        )
+        gate = _capped(_relu(node, origin, 1 / 6, 0.5), origin, 0, 1)
+        if activation == "hard-sigmoid":
+            return gate
+        return Node("sam", [gate, node], node.shape, origin)
     if bounds and activation != "hardtan" and (activation, fork) != ("relu6", H):
-        if bounds[0]:
-            return clamp(relu(node, 1.0, -bounds[0]), *bounds)
-        node.options["activation"] = "relu"
-        return clamp(node, *bounds)
+        return _clamped(node, origin, *bounds)
     if node.kind == "connected" and activation in ("swish", "mish"):  # it would give zeros
         node = graph.affine(node, origin)
         node.activator = origin
     node.options["activation"] = activation
     return node
+
+
+def _relu(source: Node, origin: Op, gain: float = 1.0, offset: float = 0.0) -> Node:
+    """relu(gain · x + offset)"""
+    result = graph.affine(source, origin, gain, offset)
+    result.options["activation"] = "relu"
+    return result
+
+
+def _clamped(node: Node, origin: Op, low: float, high: float) -> Node:
+    """By ReLUs alone, which every fork has."""
+    if low == 0:
+        node.options["activation"] = "relu"
+    if max(abs(low), abs(high)) <= _WIDEST_SHORT_CLAMP:
+        raised = node if low == 0 else _relu(node, origin, 1.0, -low)
+        return _capped(raised, origin, low, high)
+    # x + relu(low − x) − relu(x − high) adds only zeros to a value within the bounds.
+    if low not in (0, -math.inf):
+        shortfall = _relu(node, origin, -1.0, low)
+        node = Node("shortcut", [shortfall, node], node.shape, origin)
+    if high != math.inf:
+        excess = graph.affine(_relu(node, origin, 1.0, -high), origin, -1.0)
+        node = Node("shortcut", [excess, node], node.shape, origin)
+    return node
+
+
+def _capped(raised: Node, origin: Op, low: float, high: float) -> Node:
+    """clamp(x, low, high), from relu(x − low)."""
+    headroom = _relu(raised, origin, -1.0, high - low)
+    return graph.affine(headroom, origin, -1.0, high)
