@@ -1,4 +1,4 @@
-"""How a [yolo] head turns numbers into boxes, and the cfg lines that say so."""
+"""How a [yolo] or [region] head turns numbers into boxes, and the cfg lines that say so."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +10,24 @@ from harness.formats.cfg import spell
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
+ANCHOR_SLACK = 1e-3  # half precision keeps an anchor to about one part in a thousand
+SCALE_SLACK = 1e-3  # of scale_x_y. It moves a centre by half of this, in cells
+
 
 def anchors(head: Layer) -> np.ndarray:
-    """The (width, height) of each anchor that this head uses."""
+    """The (width, height) of each anchor that this head uses, in the cfg's own unit."""
     return np.reshape(head["anchors"], (-1, 2))[list(head["mask"])]
+
+
+def same_anchors(first: np.ndarray, second: np.ndarray) -> bool:
+    return first.shape == second.shape and np.allclose(first, second, ANCHOR_SLACK)
+
+
+def _anchor_unit(net: Network, head: Layer) -> np.ndarray:
+    """In pixels. A [region] gives its anchors in cells."""
+    if head.kind == "region":
+        return np.divide(net.shape[:0:-1], head.shape[:0:-1])
+    return np.ones(2)
 
 
 @dataclass
@@ -21,37 +35,53 @@ class Decoding:
     anchors: np.ndarray  # one (width, height) a row, in pixels
     scale: float = 1.0  # scale_x_y
     v5: bool = False  # size = (2 · sigmoid)² · anchor, instead of exp · anchor
+    softmax: bool = False  # over the classes, instead of a sigmoid on each
 
     @classmethod
     def of(cls, net: Network, head: Layer) -> "Decoding":
         squashed = net.layers[head.sources[0]].options.get("activation") == "logistic"
-        return cls(anchors(head), head["scale_x_y"], bool(head["new_coords"]) and squashed)
+        return cls(
+            anchors(head) * _anchor_unit(net, head),
+            head.options.get("scale_x_y", 1.0),
+            bool(head.options.get("new_coords")) and squashed,
+            bool(head.options.get("softmax")),
+        )
 
 
 def decoding_differences(
     net: Network, head: Layer, wanted: Decoding, whose: str
 ) -> Iterator[Difference]:
-    found, feeder = Decoding.of(net, head), net.layers[head.sources[0]]
+    found = Decoding.of(net, head)
+    if fix := _formula_fix(net, head, found, wanted):
+        message = f"{head.place()}: {whose} decodes boxes differently from the cfg."
+        yield Difference(Cause.BOX_DECODING, head.index, message, fix)
+    if not same_anchors(wanted.anchors, found.anchors):
+        unit = _anchor_unit(net, head)
+        picked = spell((found.anchors / unit).round(4).ravel().tolist())
+        used = spell((wanted.anchors / unit).round(4).ravel().tolist())
+        picks = "the head has" if head.kind == "region" else f"mask={spell(head['mask'])} picks"
+        message = (
+            f"{head.place('anchors')}: {picks} the anchors {picked}, and {whose} uses {used}. "
+            "The weights are not at fault."
+        )
+        yield Difference(Cause.ANCHORS, head.index, message, "Correct anchors or mask in the cfg.")
+
+
+def _formula_fix(net: Network, head: Layer, found: Decoding, wanted: Decoding) -> str:
+    """Empty if the head has the wanted formulas."""
     changes = []
     if wanted.v5 != found.v5:
+        feeder = net.layers[head.sources[0]]
         activation = "logistic" if wanted.v5 else "linear"
         changes.append(f"activation={activation} at line {feeder.line('activation')}")
         changes.append(f"new_coords={int(wanted.v5)} at line {head.line('new_coords')}")
-    if abs(wanted.scale - found.scale) > 1e-4:
+    if abs(wanted.scale - found.scale) > SCALE_SLACK:
         changes.append(f"scale_x_y={wanted.scale:.6g} at line {head.line('scale_x_y')}")
-    if changes:
-        message = f"{head.place()}: {whose} decodes boxes differently from the cfg."
-        yield Difference(Cause.BOX_DECODING, head.index, message, f"Set {', '.join(changes)}.")
-    # Half precision keeps an anchor to about one part in a thousand.
-    if wanted.anchors.shape != found.anchors.shape or not np.allclose(
-        wanted.anchors, found.anchors, 1e-3
-    ):
-        theirs, ours = (
-            spell(a.astype(float).round(4).ravel().tolist())
-            for a in (wanted.anchors, found.anchors)
-        )
-        message = (
-            f"{head.place('anchors')}: mask={spell(head['mask'])} picks the anchors {ours}, and "
-            f"{whose} uses {theirs}. The weights are not at fault."
-        )
-        yield Difference(Cause.ANCHORS, head.index, message, "Correct anchors or mask in the cfg.")
+    if changes and head.kind == "region":
+        return "A [region] cannot decode so. Write a cfg with `export`."
+    if wanted.softmax and head.kind != "region":
+        return "It takes a softmax over the classes, which needs [region] with softmax=1."
+    # The softmax of a single class is 1, which a model cannot be told from ignoring the class.
+    if wanted.softmax != found.softmax and head["classes"] > 1:
+        changes.append(f"softmax={int(wanted.softmax)} at line {head.line('softmax')}")
+    return f"Set {', '.join(changes)}." if changes else ""

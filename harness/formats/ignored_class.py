@@ -11,13 +11,13 @@ from harness.formats.params import Params
 
 SURE_LOGIT = 20.0  # its sigmoid is exactly 1 in float32
 _LEAST_SURE_LOGIT = 15.0  # its sigmoid is within 4e-7 of 1
-_FIRST_CLASS = 5  # after x, y, width, height and objectness
+FIRST_CLASS = 5  # after x, y, width, height and objectness
 
 
 def class_filters(filters: int, anchors_count: int) -> np.ndarray:
     """The indices of the filters that give class scores, in the convolution before a head."""
     by_anchor = np.arange(filters).reshape(anchors_count, -1)
-    return by_anchor[:, _FIRST_CLASS:].ravel()
+    return by_anchor[:, FIRST_CLASS:].ravel()
 
 
 def always_sure(params: Params, anchors_count: int) -> Params:

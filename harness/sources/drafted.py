@@ -7,9 +7,9 @@ from harness.sources.module import from_model, open_model
 from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.anchors import find_ends
 from harness.tracing.emit import write_cfg
 from harness.tracing.record import trace
+from harness.tracing.sections import HeadOptions, find_ending
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,15 @@ class Draft:
 
 
 def draft_source(request: SourceRequest, draft: Draft) -> Source:
+    options = HeadOptions(draft.anchors, draft.masks, draft.decode, draft.scale_xy)
     model, checkpoint = open_model(request)
     traced = trace(model, draft.shape)
-    ends, heads, how = find_ends(
-        model, traced, draft.anchors, draft.masks, draft.decode, draft.scale_xy
-    )
-    net = write_cfg(traced, ends, heads, draft.target, draft.file)
-    source = from_model(model, checkpoint, net, traced)
+    ending = find_ending(model, traced, options)
+    net = write_cfg(traced, ending.ends, ending.heads, draft.target, draft.file)
+    source = from_model(model, checkpoint, net, traced, ending.evidence)
     source.drafted = True
-    source.notes += filter(None, [how])
+    source.notes += ending.notes
+    for claim in ending.claims:
+        source.claim(claim.fact, claim.basis, claim.detail)
     weigh_evidence(source, request)
     return source

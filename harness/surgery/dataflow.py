@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from harness.errors import BadInput
 from harness.tracing import heads
+from harness.tracing.attributes import declared_anchors
 from harness.tracing.model import Model
 from harness.tracing.record import Op, Trace, Value, trace
 
@@ -71,8 +72,9 @@ def anchor_counts(
     entries = next((y.shape[-1] for y in traced.outputs if len(y.shape) in (3, 5)), 0)
     if entries and all(end.shape[1] % entries == 0 for end in ends):
         return [end.shape[1] // entries for end in ends]
-    if declared := heads.declared_anchors(module, len(ends)):
-        return [len(table) for table in declared]
+    declared = declared_anchors(module, traced, ends)
+    if declared and declared.masks:
+        return [len(mask) for mask in declared.masks]
     raise BadInput(
         "The model is no classifier. For a YOLO, pass anchors=, the number in each head."
     )

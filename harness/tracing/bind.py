@@ -1,17 +1,23 @@
 """Tie a model to a cfg: each layer's arrays, where its output appears, and what differs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from torch import Tensor
 
 from harness.causes import Cause, Difference
+from harness.facts import Claim
+from harness.formats.ignored_class import SURE_LOGIT, always_sure, class_filters, is_always_sure
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
-from harness.tracing import heads
-from harness.tracing.differences import head_differences, layer_differences, strip_preprocessing
+from harness.tracing.boxes.decoder import Decoder
+from harness.tracing.differences import layer_differences, strip_preprocessing
+from harness.tracing.evidence import BoxEvidence, gather_evidence, weigh_heads
 from harness.tracing.graph import Node
+from harness.tracing.heads import raw_heads
 from harness.tracing.lower import lower
 from harness.tracing.match import Match, Mismatch, leaves, match
 from harness.tracing.model import Model
@@ -30,13 +36,20 @@ class Binding:
     inputs: dict[int, Order] = field(default_factory=dict)  # of each layer's input
     differences: list[Difference] = field(default_factory=list)
     reversed: list[int] = field(default_factory=list)  # the routes that join in another order
-    decoder: heads.Decoder | None = None
+    decoder: Decoder | None = None  # only if the model's own boxes can be compared
+    claims: list[Claim] = field(default_factory=list)  # about its heads
+    # By layer: what makes the model's output into that of the repaired `params`.
+    repairs: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
 
-def bind(model: Model, net: Network, traced: Trace | None = None) -> Binding:
+def bind(
+    model: Model, net: Network, traced: Trace | None = None, evidence: BoxEvidence | None = None
+) -> Binding:
     """A cfg may follow the model literally, or be what `export` writes for some fork."""
     traced = traced or trace(model, net.shape)
-    ends = heads.raw_heads(traced) if net.heads else traced.outputs
+    ends = raw_heads(traced) if net.heads else traced.outputs
+    if net.heads and not evidence:
+        evidence = gather_evidence(model, traced, ends)
     if not ends:
         raise Mismatch("The model returns nothing that it computed from its input. Check forward.")
     attempts: list[tuple[Binding, Match]] = []
@@ -52,14 +65,41 @@ def bind(model: Model, net: Network, traced: Trace | None = None) -> Binding:
     if not attempts:
         raise max(errors, key=lambda error: error.progress)
     binding, matched = min(attempts, key=lambda attempt: len(attempt[0].differences))
-    if net.heads:
-        binding.decoder = heads.find_decoder(model, traced, ends)
-        positions = [position for _, position in matched.sources[len(net.layers)]]
-        binding.differences += head_differences(
-            net, binding.params, model, binding.decoder, positions
-        )
+    if evidence:
+        _bind_heads(binding, net, matched.sources[len(net.layers)], evidence)
     binding.differences.sort(key=lambda difference: difference.layer or 0)
     return binding
+
+
+def _bind_heads(
+    binding: Binding, net: Network, feeders: list[tuple[int, int]], evidence: BoxEvidence
+) -> None:
+    """`feeders` has, for each of the cfg's heads, the layer it reads and the model's position."""
+    by_position = {position: head for head, (_, position) in zip(net.heads, feeders, strict=True)}
+    findings = weigh_heads(net, [by_position[p] for p in sorted(by_position)], evidence)
+    binding.decoder = evidence.decoder
+    binding.differences += findings.differences
+    binding.claims = findings.claims
+    if evidence.decoder and evidence.decoder.scores.ignores_class:
+        for head, (feeder, _) in zip(net.heads, feeders, strict=True):
+            _repair_ignored_class(binding, head, feeder)
+
+
+def _repair_ignored_class(binding: Binding, head: Layer, feeder: int) -> None:
+    # A softmax over one class is 1 already. Other numbers of classes are reported as differences.
+    if head["classes"] != 1 or head.options.get("softmax") or feeder not in binding.params:
+        return
+    anchors_count = len(head["mask"])
+    if is_always_sure(binding.params[feeder], anchors_count):
+        return
+    binding.params[feeder] = always_sure(binding.params[feeder], anchors_count)
+
+    def repair(output: Tensor) -> Tensor:
+        repaired = output.clone()  # the model goes on with its own
+        repaired[:, class_filters(output.shape[1], anchors_count)] = SURE_LOGIT
+        return repaired
+
+    binding.repairs[feeder] = repair
 
 
 def _attempt(model: Model, net: Network, ends: list[Node]) -> tuple[Binding, Match]:

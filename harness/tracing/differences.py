@@ -7,15 +7,11 @@ import numpy as np
 import torch
 
 from harness.causes import Cause, Difference
-from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.formats.params import Params
 from harness.reference.operations import OPERATIONS
-from harness.tracing import heads
 from harness.tracing.graph import Node, in_order
 from harness.tracing.match import pool_size
-from harness.tracing.model import Model
 
 
 def strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]:
@@ -95,44 +91,3 @@ def squashes(net: Network, layer: Layer, node: Node) -> bool:
     new_coords = any(reader.options.get("new_coords") for reader in net.readers[layer.index])
     activations = layer.options.get("activation"), node.activation
     return new_coords and activations == ("logistic", "linear")
-
-
-def head_differences(
-    net: Network,
-    params: dict[int, Params],
-    model: Model,
-    decoder: heads.Decoder | None,
-    positions: list[int],
-) -> Iterator[Difference]:
-    """`positions` says which of the model's heads each of the cfg's is."""
-    declared = None if decoder else heads.declared_anchors(model.module, len(positions))
-    for head, position in zip(net.heads, positions, strict=True):
-        if head.kind != "yolo":
-            continue
-        wanted = Decoding.of(net, head)
-        if decoder and decoder.heads:
-            wanted = decoder.heads[position]
-        elif declared and len(declared[position]) == len(wanted.anchors):
-            # An attribute does not say its unit or its order, so accept any that fits.
-            stride = net.shape[2] / head.shape[2]
-            tables = [
-                t * unit
-                for t in declared
-                if t.shape == wanted.anchors.shape
-                for unit in (1, stride)
-            ]
-            if not any(np.allclose(table, wanted.anchors, 1e-3) for table in tables):
-                wanted.anchors = declared[position]
-        yield from decoding_differences(net, head, wanted, "the model")
-        if decoder and decoder.ignores_class:
-            message = (
-                f"{head.place()}: the model scores a box by objectness alone. Darknet multiplies "
-                "that by the class output, which was never trained."
-            )
-            fix = "Set the class filter's weights to 0 and its bias to 20 in the model."
-            if not _always_sure(params[head.sources[0]]):
-                yield Difference(Cause.CLASS_IGNORED, head.index, message, fix)
-
-
-def _always_sure(params: Params) -> bool:
-    return not params.arrays["kernel"][5::6].any() and params.affine()[1][5::6].min() > 15

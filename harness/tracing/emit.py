@@ -47,9 +47,9 @@ def write_cfg(
     if target in able:
         return net
     problem = misreadings(net, FORKS[target or DARKNETS[1]])[0]
-    reason = problem.message.split("]: ", 1)[1]
     advice = f"Use --target {' or '.join(able)}." if able else "No target can take this model."
-    raise BadInput(f"{origins[problem.layer or 0].place()}: {reason} {advice}")
+    place = origins[problem.layer or 0].place()
+    raise BadInput(f"{place}: this cannot be written. In a draft of {problem.message} {advice}")
 
 
 class _Writer:

@@ -67,17 +67,25 @@ class ModelSide(Side):
         self.tapped = {layer.index for layers in self.taps.values() for layer in layers}
 
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
+        decoder = self.binding.decoder
+        needed = decoder.raw_heads if decoder and decoder.best_class_only else []
+        raw_heads = {head.op.number: torch.empty(0) for head in needed}
+
         def visit(op: Op, results: list[Tensor]) -> None:
             for layer in self.activated.get(op.number, ()):
                 self.observe(layer, results[0])
+            if op.number in raw_heads:
+                raw_heads[op.number] = results[0].clone()  # the model may decode in place
             for layer in self.taps.get(op.number, ()):
                 node, order = self.binding.nodes[layer.index], self.binding.orders[layer.index]
                 y = results[node.tap.slot if node.tap else 0].reshape(1, *node.shape)
                 y = y if order is None else y[:, order]
+                if repair := self.binding.repairs.get(layer.index):
+                    y = repair(y)
                 self._pass_on(layer, y.sigmoid() if squashes(self.net, layer, node) else y, emit)
 
         outputs = run(self.binding.model, x, visit)
-        return self.binding.decoder.candidates(outputs) if self.binding.decoder else None
+        return decoder.candidates(outputs, list(raw_heads.values())) if decoder else None
 
     def _pass_on(self, layer: Layer, y: Tensor, emit: Emit) -> None:
         """Also the layers that the model has no operation for, such as a head or a plain route."""

@@ -1,6 +1,7 @@
 """Exports that the original darknet runs."""
 
 import contextlib
+import copy
 import re
 import tempfile
 
@@ -14,9 +15,23 @@ from torch.nn import functional as F
 import harness
 from harness import BadInput
 from harness.formats.network import read_network
-from harness.sample.model import ShapesYolo
+from harness.formats.weights import WeightsFile
+from harness.sources.module import unrepaired_classes
+from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
 from tests.support import classifiers, detectors, modules
-from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, ROOT, SCENES, cli, passed, state
+from tests.support.common import (
+    ASTRONAUT,
+    CFG,
+    CHECKPOINT,
+    ROOT,
+    SCENE,
+    SCENES,
+    cli,
+    converted,
+    passed,
+)
+from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, offered, sample
 from tests.support.seeded import seeded
 
 
@@ -102,53 +117,66 @@ def test_the_command_takes_anchors_from_the_model(here):
     ]
 
 
-class Decoded(ShapesYolo):
-    """Returns corners in pixels, with the cells in another order than darknet's."""
-
-    def __init__(self, grow=torch.exp, classes=torch.sigmoid):
-        super().__init__()
-        self.grow, self.classes = grow, classes
-        self.load_state_dict(state())
-
-    def forward(self, x):
-        rows = []
-        for raw, anchors in zip(super().forward(x), self.anchors, strict=True):
-            y, side = raw[0].unflatten(0, (2, -1)).permute(2, 3, 0, 1), raw.shape[2]
-            cells = torch.cartesian_prod(*[torch.arange(side)] * 2).flip(1).view(side, side, 1, 2)
-            centre = (y[..., :2].sigmoid() + cells) * x.shape[2] / side
-            half = self.grow(y[..., 2:4]) * torch.tensor(anchors) / 2
-            parts = [centre - half, centre + half, y[..., 4:5].sigmoid(), self.classes(y[..., 5:])]
-            rows.append(torch.cat(parts, -1).flatten(0, 2))
-        return torch.cat(rows)
+def scenes_export(model, **options):
+    return harness.export(model=model, size=(192, 192), output="net", images=SCENES, **options)
 
 
 def test_a_models_own_boxes_are_the_reference(here):
-    done = harness.export(model=Decoded(), size=(192, 192), output="net", images=SCENES)
-    assert passed(done).boxes_matched == 12
-    for grow in (lambda t: (2 * t.sigmoid()) ** 2, lambda t: (t / 2).exp()):
-        result = harness.check(model=Decoded(grow), cfg=CFG, images=SCENES)
+    assert passed(scenes_export(Decoding())).boxes_matched == 12
+    for grow in (grows_as_v5, lambda t: (t / 2).exp()):
+        result = harness.check(model=Decoding(grow=grow), cfg=CFG, images=SCENES)
         assert (result.cause, result.first_bad_layer) == ("box-decoding", 14)
     with pytest.raises(BadInput, match=r"no \[yolo\] section decodes"):
-        harness.export(model=Decoded(grow), size=(192, 192), output="net")
+        scenes_export(Decoding(grow=grow))
+
+
+@pytest.mark.parametrize("layout", ["corners in shares, and scores", "best class"])
+def test_boxes_beside_scores_are_compared_with_the_cfgs(here, layout):
+    model = Decoding(LAYOUTS[layout])
+    assert passed(harness.check(model=model, cfg=CFG, images=SCENES)).boxes_matched == 12
+    model.sizes = [COARSE, [(12, 12), (36, 36)]]
+    assert harness.check(model=model, cfg=CFG, images=SCENE).cause == "anchors"
+
+
+def test_anchors_in_cells_are_exported_once_confirmed(here):
+    model = sample(anchors=[[(3.25, 3.25), (4.5, 4.5)], [(3, 3), (4.5, 4.5)]])
+    with pytest.raises(BadInput, match="does not settle its unit") as caught:
+        scenes_export(model)
+    assert not list(here.iterdir())
+    assert passed(scenes_export(model, **offered(str(caught.value))[0])).boxes_matched == 12
+    assert [h.options for h in read_network("net.cfg").heads] == [
+        h.options for h in read_network(CFG).heads
+    ]
 
 
 def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
     anchors = [9, 9, 24, 24, 36, 36, 52, 52, 72, 72]
-    options = {"model": Decoded(), "size": (192, 192), "anchors": anchors, "images": SCENES}
-    result = harness.export(masks=[[3, 4], [0, 1]], output="net", **options).result
+    result = scenes_export(Decoding(), anchors=anchors, masks=[[3, 4], [0, 1]]).result
     assert (result.cause, result.first_bad_layer) == ("anchors", 20)
     assert not list(here.iterdir())
-    passed(harness.export(masks=[[3, 4], [1, 2]], output="net", **options))
+    passed(scenes_export(Decoding(), anchors=anchors, masks=[[3, 4], [1, 2]]))
     assert read_network("net.cfg").heads[1]["mask"] == (1, 2)
 
 
-def test_case_15_a_class_output_that_the_decoder_ignores(here):
-    model = harness.set_classes(Decoded(classes=torch.ones_like), keep=[0], anchors=2)
-    result = harness.export(model=model, size=(192, 192), output="net", images=SCENES).result
-    assert result.cause == "class-ignored"
-    for head in (model.coarse[1], model.fine[1]):  # as its advice says
-        head.weight.data[5::6], head.bias.data[5::6] = 0, 20
-    passed(harness.export(model=model, size=(192, 192), output="net", images=SCENES))
+def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
+    body = harness.set_classes(sample(), keep=[0], anchors=2)
+    for head in (body.coarse[1], body.fine[1]):
+        head.bias.data[5::6] = -40  # darknet would find nothing
+    model = Decoding(body=body, classes=torch.ones_like)
+    before = copy.deepcopy(model.state_dict())
+
+    done = scenes_export(model)
+    assert passed(done).boxes_matched >= 12
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert converted(None, done.cfg, model=model) == done.weights.read_bytes()
+    passed(harness.check(model=model, cfg=done.cfg, weights=done.weights, images=SCENE))
+
+    source = read_source(SourceRequest(model=model), read_network(done.cfg))
+    assert not unrepaired_classes(source, WeightsFile(done.weights))
+    converted(None, done.cfg, model=body)  # as a converter that knows nothing of the decoder
+    causes = [found.cause for found in unrepaired_classes(source, WeightsFile("out.weights"))]
+    assert causes == ["class-ignored"] * 2
+    assert not harness.check(model=model, cfg=done.cfg, weights="out.weights", images=SCENE).passed
 
 
 def test_case_6_the_order_of_declaration_does_not_matter(here):

@@ -15,8 +15,16 @@ from safetensors.torch import load_file
 import harness
 from harness import BadInput
 from harness.formats.network import read_network
-from harness.formats.params import Params, as_original_cpu, stored
+from harness.formats.params import (
+    EXACT_VARIANCE,
+    OPENCV_EPS,
+    TRAINABLE_VARIANCE,
+    Params,
+    as_original_cpu,
+    stored,
+)
 from harness.sample.model import ShapesYolo
+from harness.verify.faults import wrong_filters
 from tests.support import detectors
 from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, saved, state
 from tests.support.networks import conv, fixed, random_network
@@ -128,16 +136,34 @@ def test_damaged_weights_are_read_or_refused(start, extra, version):
             assert harness.inspect("a.weights", cfg=cfg).problem or extra in (0, -4)
 
 
-@given(st.floats(-12, 3), st.sampled_from([1e-5, 1e-4, 1e-3]))
-def test_case_7_both_formulas_give_pytorchs_gain(exponent, eps):
-    layer = read_network(CFG).layers[0]
+def _with_variance(layer, variance, eps):
     arrays = {name: np.ones(shape, np.float32) for name, shape in layer.arrays.items()}
-    params = Params(arrays | {"variance": arrays["variance"] * 10**exponent}, eps)
-    written = Params(stored(layer, params))
-    for read in (written, as_original_cpu(written)):
+    return Params(arrays | {"variance": arrays["variance"] * variance}, eps)
+
+
+@given(
+    st.floats(-40, 30),
+    st.sampled_from([1e-30, 1e-5, 1e-4, 1e-3]),
+    st.sampled_from([(EXACT_VARIANCE, 2e-7), (TRAINABLE_VARIANCE, 1e-5)]),
+)
+def test_case_7_every_formula_gives_pytorchs_gain(exponent, eps, promise):
+    least_variance, error = promise
+    layer = read_network(CFG).layers[0]
+    params = _with_variance(layer, 10**exponent, eps)
+    written = Params(stored(layer, params, least_variance=least_variance))
+    for name in ("gamma", "beta"):
+        assert np.array_equal(written.arrays[name], params.arrays[name])
+    for read in (written, as_original_cpu(written), Params(written.arrays, OPENCV_EPS)):
         np.testing.assert_allclose(
-            read.fused().arrays["kernel"], params.fused().arrays["kernel"], 1e-5
+            read.fused().arrays["kernel"], params.fused().arrays["kernel"], error
         )
+
+
+def test_a_file_with_the_milder_scale_is_right_too():
+    layer = read_network(CFG).layers[0]
+    params = _with_variance(layer, 1e-4, 1e-3)
+    milder = stored(layer, params, least_variance=TRAINABLE_VARIANCE)
+    assert not wrong_filters(layer, milder, params).size
 
 
 @pytest.mark.parametrize("keys", [{"model": ShapesYolo}, {"template": CHECKPOINT}])

@@ -1,0 +1,197 @@
+"""The anchors and masks that a module keeps as attributes, in any of the usual spellings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.tracing.heads import grids_of, possible_entries
+from harness.tracing.record import Trace, Value
+
+_MASK_NAMES = ("anchor_mask", "anchors_mask", "anchor_masks", "masks", "mask")
+_MOST_NUMBERS = 512  # more than this is a box for every cell, as an SSD keeps
+
+Masks = list[list[int]]
+
+
+@dataclass
+class Declared:
+    """What the attributes say. They say neither their unit, nor as a rule their order."""
+
+    name: str  # such as "model.24.anchors"
+    table: np.ndarray  # one (width, height) a row
+    masks: Masks | None  # each head's rows, taking the listing to follow the model's heads
+    is_tied: bool = False  # each head has a module of its own, so the order is certain
+    beside_strides: bool = False  # a tensor beside a tensor of strides, as in YOLOv5
+
+
+def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Declared | None:
+    """None unless some attribute fits the heads' channels."""
+    if not possible_entries(heads):
+        return None
+    holders = {
+        name: part for name, part in module.named_modules() if _anchor_rows(part) is not None
+    }
+    found = [_on_each_head(holders, trace, heads)]
+    found += [_on_one_module(name, part, module, trace, heads) for name, part in holders.items()]
+    usable = [item for item in found if item and _fits(item, heads)]
+    # One that says which head uses which is the better evidence.
+    return min(usable, key=lambda item: item.masks is None, default=None)
+
+
+def declared_masks(module: nn.Module, heads: list[Value]) -> Masks | None:
+    """A mask for each head, from the first module that lists them all."""
+    for part in module.modules():
+        masks = _masks(part)
+        if masks and len(masks) == len(heads) and fit_channels(masks, heads):
+            return masks
+    return None
+
+
+def fit_channels(masks: Masks, heads: list[Value]) -> bool:
+    counts = [len(mask) for mask in masks]
+    return any(
+        counts == [grid.anchors for grid in grids_of(heads, entries)]
+        for entries in possible_entries(heads)
+    )
+
+
+def strides_of(trace: Trace, heads: list[Value]) -> np.ndarray:
+    """The width and the height of each head's cells, in pixels."""
+    grids = [head.shape[:1:-1] for head in heads]
+    return np.divide(trace.image.shape[:1:-1], grids)
+
+
+def _fits(declared: Declared, heads: list[Value]) -> bool:
+    if declared.masks is None:
+        return True
+    in_table = max(map(max, declared.masks)) < len(declared.table)
+    return in_table and fit_channels(declared.masks, heads)
+
+
+def _on_one_module(
+    name: str, part: nn.Module, root: nn.Module, trace: Trace, heads: list[Value]
+) -> Declared:
+    groups = _anchor_rows(part) or []
+    declared = Declared(f"{name}.anchors".lstrip("."), np.vstack(groups), None)
+    is_grouped = len(groups) == len(heads) and (len(heads) > 1 or not _masks(part))
+    if masks := declared_masks(part, heads) or declared_masks(root, heads):
+        declared.masks = masks
+    elif is_grouped and fit_channels(consecutive_masks(groups), heads):
+        declared.masks = consecutive_masks(groups)
+    stride = getattr(part, "stride", None)
+    if declared.masks and isinstance(stride, Tensor) and isinstance(part.anchors, Tensor):
+        order = _order_by_stride(stride.flatten().tolist(), trace, heads)
+        if order is not None:
+            declared.masks = [declared.masks[position] for position in order]
+            declared.beside_strides = True
+    return declared
+
+
+def _on_each_head(
+    holders: dict[str, nn.Module], trace: Trace, heads: list[Value]
+) -> Declared | None:
+    """From modules that each hold one head's anchors, or the whole table and one mask."""
+    groups = {name: _own_anchors(part) for name, part in holders.items()}
+    # A module around the others holds the whole table.
+    names = [name for name in holders if not any(_is_within(other, name) for other in holders)]
+    if len(names) != len(heads) or len(heads) < 2:
+        return None
+    stated = [_numbers(getattr(holders[name], "stride", None)) for name in names]
+    strides = [float(stride.flat[0]) for stride in stated if stride is not None]
+    order = _order_by_use(names, trace, heads) or _order_by_stride(strides, trace, heads)
+    chosen = [groups[names[position]] for position in order or range(len(names))]
+    label = f"{names[0]}.anchors and the like"
+    return Declared(label, np.vstack(chosen), consecutive_masks(chosen), is_tied=bool(order))
+
+
+def _is_within(inner: str, outer: str) -> bool:
+    return inner != outer and (not outer or inner.startswith(f"{outer}."))
+
+
+def _own_anchors(part: nn.Module) -> np.ndarray:
+    table = np.vstack(_anchor_rows(part) or [])
+    masks = _masks(part)
+    if masks and len(masks) == 1 and max(masks[0]) < len(table):
+        return table[masks[0]]
+    return table
+
+
+def _order_by_use(names: list[str], trace: Trace, heads: list[Value]) -> list[int] | None:
+    """For each head, the module that computes it or reads it."""
+    order = []
+    for head in heads:
+        users = [head.op.module, *(op.module for op in trace.ops if head in op.inputs)]
+        order += [
+            position
+            for position, name in enumerate(names)
+            if any(user == name or _is_within(user, name) for user in users)
+        ]
+    return order if sorted(order) == list(range(len(heads))) else None
+
+
+def _order_by_stride(strides: list[float], trace: Trace, heads: list[Value]) -> list[int] | None:
+    """For each head, the position of its stride."""
+    if len(strides) != len(heads):
+        return None
+    actual = strides_of(trace, heads)[:, 0]
+    order = np.abs(np.subtract.outer(actual, strides)).argmin(1).tolist()
+    return order if len(set(order)) == len(heads) else None
+
+
+def consecutive_masks(groups: list[np.ndarray]) -> Masks:
+    """Each group's rows in a table that stacks them."""
+    stops = np.cumsum([len(group) for group in groups])
+    return [list(range(stop - len(group), stop)) for group, stop in zip(groups, stops, strict=True)]
+
+
+def _anchor_rows(part: nn.Module) -> list[np.ndarray] | None:
+    """The pairs in its `anchors`: a group for each item of a nested list, or one of them all."""
+    groups = _groups(getattr(part, "anchors", None))
+    if not groups or any(group.size % 2 or group.min() <= 0 for group in groups):
+        return None
+    return [group.reshape(-1, 2) for group in groups]
+
+
+def _masks(part: nn.Module) -> Masks | None:
+    for name in _MASK_NAMES:
+        groups = _groups(getattr(part, name, None))
+        if groups and all(_are_indices(group) for group in groups):
+            return [group.astype(int).tolist() for group in groups]
+    return None
+
+
+def _are_indices(values: np.ndarray) -> bool:
+    is_list = values.ndim == 1 and len(np.unique(values)) == len(values)
+    return is_list and bool((values >= 0).all()) and not (values % 1).any()
+
+
+def _groups(value: Any) -> list[np.ndarray] | None:
+    """The items of a nested list, which may differ in length. A flat list is one group."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if (whole := _numbers(value)) is not None:
+        return list(whole) if whole.ndim > 1 else [whole.ravel()]
+    if not isinstance(value, list | tuple | nn.ParameterList):
+        return None
+    items = [_numbers(item) for item in value]
+    groups = [item for item in items if item is not None]
+    return groups if len(groups) == len(items) else None
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    """None for anything but a small, regular array of finite numbers."""
+    if isinstance(value, Tensor):
+        if value.numel() > _MOST_NUMBERS:
+            return None
+        value = value.detach().to("cpu", torch.float64).numpy()
+    if not isinstance(value, list | tuple | range | np.ndarray | int | float):
+        return None
+    try:
+        array = np.asarray(value, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return array if 0 < array.size <= _MOST_NUMBERS and np.isfinite(array).all() else None

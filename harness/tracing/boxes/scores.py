@@ -1,0 +1,104 @@
+"""Where the scores are in an output. A column is known by its values, for random logits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from harness.tracing.boxes.columns import Columns, Role
+from harness.tracing.boxes.probe import Unreadable
+from harness.tracing.heads import FIRST_CLASS, OBJECTNESS
+
+_ROUNDING = 1e-5  # of a probability in float32, with room to spare
+_FIRST_ROWS = 8  # enough to tell random columns apart
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logits).sigmoid().numpy()
+
+
+def class_chances(logits: np.ndarray, softmax: bool) -> np.ndarray:
+    classes = logits[:, FIRST_CLASS:]
+    return torch.from_numpy(classes).softmax(1).numpy() if softmax else sigmoid(classes)
+
+
+@dataclass
+class _Factor:
+    """Columns that hold a factor of the scores."""
+
+    indices: np.ndarray
+    are_logits: bool = False
+
+    def read(self, flat: np.ndarray) -> np.ndarray:
+        return sigmoid(flat[self.indices]) if self.are_logits else flat[self.indices]
+
+
+@dataclass
+class ScorePlaces:
+    factors: list[_Factor]  # their product is the scores
+    softmax: bool = False
+    labels: np.ndarray | None = None  # where each best class's number is, if only that is scored
+    ignores_class: bool = False
+
+    def read(self, flat: np.ndarray) -> np.ndarray:
+        """A column for each class, or one for the best."""
+        scores = np.ones((1, 1))
+        for factor in self.factors:
+            scores = scores * factor.read(flat)
+        return scores
+
+
+def find_scores(columns: Columns, logits: np.ndarray, flat: np.ndarray) -> ScorePlaces:
+    """`flat` is the output for `logits`."""
+    finder = _Finder(columns, logits, flat)
+    has_one_class = logits.shape[1] == FIRST_CLASS + 1
+    for softmax in (False,) if has_one_class else (False, True):
+        chances = class_chances(logits, softmax)
+        if factors := finder.factors(chances, None if softmax else logits[:, FIRST_CLASS:]):
+            return ScorePlaces(factors, softmax)
+        labels = finder.holding(Role.CLASSES, chances.argmax(1)[:, None])
+        if labels is not None and (factors := finder.factors(chances.max(1, keepdims=True))):
+            return ScorePlaces(factors, softmax, labels[:, 0])
+    uses_class = any(Role.CLASSES in role for role in columns)
+    if has_one_class and not uses_class and (objectness := finder.objectness()):
+        return ScorePlaces([objectness], ignores_class=True)
+    raise Unreadable("its scores are not the objectness times each class's, or the best class's")
+
+
+@dataclass
+class _Finder:
+    columns: Columns
+    logits: np.ndarray
+    flat: np.ndarray
+
+    def factors(self, chances: np.ndarray, logits: np.ndarray | None = None) -> list[_Factor]:
+        """Those that multiply to objectness × `chances`, or none."""
+        scores = sigmoid(self.logits[:, [OBJECTNESS]]) * chances
+        if product := self.factor(Role.OBJECTNESS | Role.CLASSES, scores):
+            return [product]
+        objectness = self.objectness()
+        classes = self.factor(Role.CLASSES, chances, logits)
+        return [objectness, classes] if objectness and classes else []
+
+    def objectness(self) -> _Factor | None:
+        logits = self.logits[:, [OBJECTNESS]]
+        return self.factor(Role.OBJECTNESS, sigmoid(logits), logits)
+
+    def factor(
+        self, role: Role, chances: np.ndarray, logits: np.ndarray | None = None
+    ) -> _Factor | None:
+        if (indices := self.holding(role, chances)) is not None:
+            return _Factor(indices)
+        if logits is not None and (indices := self.holding(role, logits)) is not None:
+            return _Factor(indices, are_logits=True)
+        return None
+
+    def holding(self, role: Role, wanted: np.ndarray) -> np.ndarray | None:
+        """For each column of `wanted`, the column of the output that equals it."""
+        if role not in self.columns:
+            return None
+        indices = self.columns[role]
+        starts = self.flat[indices[:_FIRST_ROWS]]
+        gaps = np.abs(starts[:, :, None] - wanted[:_FIRST_ROWS, None, :]).max(0)
+        nearest = indices[:, gaps.argmin(0)]
+        return nearest if np.abs(self.flat[nearest] - wanted).max() <= _ROUNDING else None
