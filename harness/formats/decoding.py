@@ -81,7 +81,6 @@ def _formula_fix(net: Network, head: Layer, found: Decoding, wanted: Decoding) -
         return "A [region] cannot decode so. Write a cfg with `export`."
     if wanted.softmax and head.kind != "region":
         return "It takes a softmax over the classes, which needs [region] with softmax=1."
-    # The softmax of a single class is 1, which a model cannot be told from ignoring the class.
-    if wanted.softmax != found.softmax and head["classes"] > 1:
+    if wanted.softmax != found.softmax:
         changes.append(f"softmax={int(wanted.softmax)} at line {head.line('softmax')}")
     return f"Set {', '.join(changes)}." if changes else ""

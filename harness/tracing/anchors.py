@@ -10,7 +10,13 @@ from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
 from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding
-from harness.tracing.attributes import Declared, Masks, consecutive_masks, fit_channels
+from harness.tracing.attributes import (
+    Declared,
+    Masks,
+    consecutive_masks,
+    fit_channels,
+    may_be_shared,
+)
 from harness.tracing.evidence import BoxEvidence
 from harness.tracing.readings import (
     Unit,
@@ -138,7 +144,9 @@ def _usual_splits(table: np.ndarray, heads: list[Value]) -> list[Masks]:
     smallest_first = np.argsort(table.prod(1), kind="stable").reshape(in_turn.shape)
     by_size = by_convention(table, np.sort(smallest_first).tolist(), heads)
     splits = [as_listed] if as_listed == by_size else [as_listed, by_size]
-    if len({head.shape[3] for head in heads}) < len(heads):  # the convention cannot order them
+    if may_be_shared(table, heads):
+        splits.append([list(range(len(table)))] * len(heads))
+    elif len({head.shape[3] for head in heads}) < len(heads):  # the convention cannot order them
         splits.append(as_listed[::-1])
     elif len(heads) == 2:
         # The fine head of YOLOv4-tiny skips the smallest anchor, and shares one with the coarse.

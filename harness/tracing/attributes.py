@@ -37,9 +37,23 @@ def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Dec
     }
     found = [_on_each_head(holders, trace, heads)]
     found += [_on_one_module(name, part, module, trace, heads) for name, part in holders.items()]
-    usable = [item for item in found if item and _fits(item, heads)]
-    # One that says which head uses which is the better evidence.
-    return min(usable, key=lambda item: item.masks is None, default=None)
+    for declared in found:
+        if declared and declared.masks and _pick_from(declared.table, declared.masks, heads):
+            return declared
+    return _pooled(holders, heads)
+
+
+def _pooled(holders: dict[str, nn.Module], heads: list[Value]) -> Declared | None:
+    """All the anchors that any module has, with no word on which head uses which."""
+    groups = [group for part in holders.values() for group in _anchor_rows(part) or []]
+    pairs = list(dict.fromkeys(tuple(pair) for group in groups for pair in group))
+    if len(pairs) < len(heads):
+        return None
+    return Declared(_label(next(iter(holders))), np.array(pairs), None)
+
+
+def _label(module_name: str) -> str:
+    return f"{module_name}.anchors".lstrip(".")
 
 
 def declared_masks(module: nn.Module, heads: list[Value]) -> Masks | None:
@@ -65,22 +79,24 @@ def strides_of(trace: Trace, heads: list[Value]) -> np.ndarray:
     return np.divide(trace.image.shape[:1:-1], grids)
 
 
-def _fits(declared: Declared, heads: list[Value]) -> bool:
-    if declared.masks is None:
-        return True
-    in_table = max(map(max, declared.masks)) < len(declared.table)
-    return in_table and fit_channels(declared.masks, heads)
+def _pick_from(table: np.ndarray, masks: Masks, heads: list[Value]) -> bool:
+    return max(map(max, masks)) < len(table) and fit_channels(masks, heads)
+
+
+def may_be_shared(table: np.ndarray, heads: list[Value]) -> bool:
+    """Whether what looks like one anchor for each head may be the same anchors for all."""
+    everything = list(range(len(table)))
+    return len(table) == len(heads) > 1 and fit_channels([everything] * len(heads), heads)
 
 
 def _on_one_module(
     name: str, part: nn.Module, root: nn.Module, trace: Trace, heads: list[Value]
 ) -> Declared:
     groups = _anchor_rows(part) or []
-    declared = Declared(f"{name}.anchors".lstrip("."), np.vstack(groups), None)
-    is_grouped = len(groups) == len(heads) and (len(heads) > 1 or not _masks(part))
+    declared = Declared(_label(name), np.vstack(groups), None)
     if masks := declared_masks(part, heads) or declared_masks(root, heads):
         declared.masks = masks
-    elif is_grouped and fit_channels(consecutive_masks(groups), heads):
+    elif len(groups) == len(heads) and not may_be_shared(declared.table, heads):
         declared.masks = consecutive_masks(groups)
     stride = getattr(part, "stride", None)
     if declared.masks and isinstance(stride, Tensor) and isinstance(part.anchors, Tensor):
@@ -104,8 +120,8 @@ def _on_each_head(
     strides = [float(stride.flat[0]) for stride in stated if stride is not None]
     order = _order_by_use(names, trace, heads) or _order_by_stride(strides, trace, heads)
     chosen = [groups[names[position]] for position in order or range(len(names))]
-    label = f"{names[0]}.anchors and the like"
-    return Declared(label, np.vstack(chosen), consecutive_masks(chosen), is_tied=bool(order))
+    masks = consecutive_masks(chosen)
+    return Declared(_label(names[0]), np.vstack(chosen), masks, is_tied=bool(order))
 
 
 def _is_within(inner: str, outer: str) -> bool:
@@ -158,7 +174,12 @@ def _anchor_rows(part: nn.Module) -> list[np.ndarray] | None:
 
 def _masks(part: nn.Module) -> Masks | None:
     for name in _MASK_NAMES:
-        groups = _groups(getattr(part, name, None))
+        value = getattr(part, name, None)
+        is_switch = isinstance(value, int | float)
+        is_weights = isinstance(value, Tensor) and (
+            value.is_floating_point() or value.dtype == torch.bool
+        )
+        groups = None if is_switch or is_weights else _groups(value)
         if groups and all(_are_indices(group) for group in groups):
             return [group.astype(int).tolist() for group in groups]
     return None

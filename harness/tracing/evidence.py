@@ -98,6 +98,8 @@ def _against_decoder(net: Network, layers: list[Layer], decoder: Decoder) -> Fin
         )
         return findings
     for layer, wanted in zip(layers, decoder.heads, strict=True):
+        if decoder.scores.ignores_class:  # the softmax of a single class ignores it as well
+            wanted = replace(wanted, softmax=Decoding.of(net, layer).softmax)
         findings.differences += decoding_differences(net, layer, wanted, "the model")
     return findings
 
@@ -110,7 +112,7 @@ def _against_anchors(
     is_conventional = coarser_is_larger(found, evidence.heads)
     any_order = evidence.order_is_given or (is_conventional and not declared.is_tied)
     likely = likely_units(declared)
-    for unit in dict.fromkeys([*likely, Unit.PIXELS, Unit.CELLS]):
+    for unit in dict.fromkeys([*likely, Unit.CELLS]):  # huge objects may need many cells
         factors = pixels_per(unit, evidence.trace, evidence.heads)
         in_unit = [anchors / factor for anchors, factor in zip(found, factors, strict=True)]
         as_listed = _is_as_listed(in_unit, declared)

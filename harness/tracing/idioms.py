@@ -70,7 +70,7 @@ def activation(op: Op) -> dict[str, Any] | None:
 
 
 def _clamp(low: Any, high: Any) -> dict[str, Any] | None:
-    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
+    bounds: Any = (-math.inf if low is None else low, math.inf if high is None else high)
     if not all(isinstance(bound, int | float) for bound in bounds) or bounds[0] > bounds[1]:
         return None
     if bounds == (0, math.inf):

@@ -150,6 +150,11 @@ def test_rearranged_heads_are_raw_heads(layout):
     assert source.claims[Fact.WIRING].basis == Basis.PROVEN
 
 
+def test_clamped_heads_are_not_raw_heads():
+    with pytest.raises(BadInput, match="cannot be compared"):
+        against(Decoding(lambda heads: [head.raw.clamp(-5, 5) for head in heads]))
+
+
 def test_an_unknown_formula_fails_with_no_image():
     assert causes(against(Decoding(grow=lambda logits: (logits / 2).exp()))) == {"box-decoding"}
 
@@ -238,6 +243,23 @@ def test_small_anchors_on_the_coarse_head_fail(build):
 
 def _other_mask(match):
     return "mask=0,1" if "2" in match[1] else "mask=2,3"
+
+
+def test_cells_copied_into_the_cfg_fail():
+    in_cells = re.sub("anchors.*", "anchors=3,3,4.5,4.5,3.25,3.25,4.5,4.5", CFG.read_text())
+    assert causes(against(_beside_strides(), in_cells)) == {"anchors"}
+
+
+def test_anchors_on_more_modules_than_heads_raise_no_false_alarm():
+    model = _on_each_head({"anchors": COARSE}, {"anchors": FINE})
+    model.stem.anchors = COARSE
+    assert not against(model).differences
+
+
+def test_one_anchor_a_head_is_not_assumed_where_all_may_share_them():
+    model = tiny(strides=(8, 16, 32))
+    model.anchors = [(20, 20), (40, 40), (80, 80)]
+    assert [len(choice["masks"][0]) for choice in offered(refusal(model))] == [1, 3]
 
 
 def test_a_measured_decoder_overrules_a_stale_attribute():

@@ -8,8 +8,9 @@ from harness.tracing.heads import Grid, ops_after, ops_before
 from harness.tracing.model import Model
 from harness.tracing.record import Op, Trace, Value, run
 
-# Logits that no formula maps onto each other. Few are high, so that suppression has little to do.
-_LEVELS = torch.tensor([-3.1, -2.3, -1.7, -1.3, -0.9, -0.6, 1.9])
+# Logits that no formula maps onto each other. The outer two show a clamp. Few are high, so that
+# suppression has little to do.
+_LEVELS = torch.tensor([-9.7, -3.1, -2.3, -1.7, -1.3, -0.9, -0.6, 9.3])
 
 
 class Unreadable(Exception):
