@@ -30,7 +30,7 @@ def raw_heads(trace: Trace) -> list[Value]:
     # The model's own suppression may have left no box, or it may have gone on in NumPy.
     ends = trace.outputs or [value for op in trace.ops for value in op.results]
     values = list(ancestry(ends))
-    kernels = [value for value in values if value.op.name in KERNELS]
+    kernels = [value for value in values if _is_kernel(value)]
     inner = set(ancestry([source for value in kernels for source in value.op.inputs]))
     readers = Counter(source for op in {value.op for value in values} for source in op.inputs)
     readers.update(trace.outputs)
@@ -44,6 +44,13 @@ def raw_heads(trace: Trace) -> list[Value]:
         return heads
     parts = [set(ancestry([end])) for end in ends]
     return sorted(heads, key=lambda head: [head in part for part in parts].index(True))
+
+
+def _is_kernel(value: Value) -> bool:
+    """YOLOv7 turns its rows of boxes into corners with a 4×4 matrix, which is not a layer."""
+    op = value.op
+    makes_corners = op.name == "mm" and op.args["mat2"].shape == (4, 4) and value.shape[0] > 1
+    return op.name in KERNELS and not makes_corners
 
 
 def ops_before(heads: list[Value]) -> set[Op]:
@@ -63,7 +70,7 @@ def ops_after(trace: Trace, heads: list[Value]) -> list[Op]:
 
 
 def possible_entries(heads: list[Value]) -> list[int]:
-    """Each value of 5 + classes that all the heads' channels allow. None for other layers."""
+    """Each value of 5 + classes that all the heads' channels allow."""
     if not heads or any(len(head.shape) != 4 or head.shape[0] != 1 for head in heads):
         return []
     common = math.gcd(*(head.shape[1] for head in heads))

@@ -32,7 +32,7 @@ from tests.support.common import (
     passed,
 )
 from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, offered, sample
-from tests.support.seeded import seeded
+from tests.support.seeded import photos, seeded
 
 
 def exported(factory, size=(32, 24), entries=0, **options):
@@ -94,6 +94,19 @@ def test_pretrained(here, pretrained, name, factory, what):
 @pytest.mark.parametrize("name", ["alexnet", "vgg11", "resnext50", "densenet121"])
 def test_classifiers(here, name):
     passed(exported(getattr(classifiers, name), (224, 224)))
+
+
+def test_a_deep_network_that_amplifies_errors_stays_exact(here):
+    """Gains that are off by 5e-6 leave an error of 2.5e-4 here."""
+    torch.manual_seed(0)
+    model = nn.Sequential()
+    for inputs in [3] + [8] * 29:
+        model.append(nn.Conv2d(inputs, 8, 3, padding=1, bias=False))
+        model.append(nn.BatchNorm2d(8, 1e-3, momentum=1.0))
+        model.append(nn.ReLU())
+    model(photos((3, 32, 32)))
+    result = passed(harness.export(model=model, size=(32, 32), output="net", images=ASTRONAUT))
+    assert max(layer.error for layer in result.layers) < 1e-4
 
 
 def test_yolov3_comes_out_as_darknets_own_cfg(here, source):

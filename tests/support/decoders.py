@@ -69,6 +69,12 @@ def _best_class_in_rows(heads):
     return rows(heads, pick)[0]
 
 
+def _by_a_matrix(heads):
+    to_corners = torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1], [-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5]])
+    boxes = rows(heads, lambda h: [h.centre, h.size])
+    return boxes @ to_corners, rows(heads, lambda h: [h.scores])
+
+
 def _in_numpy(heads):
     return torch.from_numpy(rows(heads).numpy() * 1)
 
@@ -95,6 +101,7 @@ LAYOUTS = {
     "best class": _best_class,
     "best class in rows": _best_class_in_rows,
     "beside raw heads": lambda heads: ([h.logits for h in heads], rows(heads), torch.ones(2)),
+    "corners by a matrix": _by_a_matrix,
     "in NumPy": _in_numpy,
 }
 
