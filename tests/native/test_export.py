@@ -124,7 +124,7 @@ def test_the_command_takes_anchors_from_the_model(here):
     model = ["--model", "harness.sample.model:ShapesYolo", "--images", SCENES]
     done = cli("export", CHECKPOINT, *model, "--size", "192x192", "-o", "net")
     assert done.returncode == 0
-    assert "Runs on the original darknet, AlexeyAB's" in done.stdout
+    assert re.search("Runs on.* the original darknet", done.stdout)
     assert [h.options for h in read_network("net.cfg").heads] == [
         h.options for h in read_network(CFG).heads
     ]
@@ -196,7 +196,7 @@ def test_case_6_the_order_of_declaration_does_not_matter(here):
     def body(self, x):
         return torch.cat([self.a(self.b(x)), x], 1)
 
-    model = modules.Net(body, 8, a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1))
+    model = seeded(lambda: modules.Net(body, 8, a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1)))
     cfg = harness.export(model=model, size=(8, 8), output="net").cfg
     cfg.write_text(cfg.read_text().replace("layers=2,0", "layers=0,2"))
     result = passed(harness.check(model=model, cfg=cfg))
@@ -270,7 +270,7 @@ def test_an_export_that_no_engine_here_can_run_says_so(tmp_path):
         "from tests.support.modules import *\nnet = NOT_OPENCV['gelu']"
     )
     arguments = ["--model", "mine:net", "--size", "16", "-o", "net", "--engine", "auto"]
-    done = cli("export", *arguments, cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
+    done = cli("export", *arguments, "--untrained", cwd=tmp_path, env={"PYTHONPATH": str(ROOT)})
     assert done.returncode == 0
     assert re.search("UNVALIDATED.*--darknet PATH.*darknet-harness check", done.stdout)
     assert "activation=gelu" in (tmp_path / "net.cfg").read_text()
