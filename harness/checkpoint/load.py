@@ -16,10 +16,14 @@ from harness.errors import BadInput
 from harness.files import StrPath, existing
 from harness.memory import unmap
 
-MAX_ITEMS, MAX_DEPTH = 1_000_000, 40
+MAX_ITEMS = 1_000_000
+MAX_DEPTH = 40
+MAX_KEY = 1000  # characters
+MAX_TEXT = 1 << 24  # characters in all class names; a pickle can repeat a long one for free
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
+_ANCHORS = re.compile(r"(.*\.)?anchors?(_\w+)?")
 _BOOKKEEPING = re.compile(r"(.*\.)?(num_batches_tracked|total_ops|total_params|n_averaged)")
 
 
@@ -36,7 +40,8 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        return name_list(attributes(self.modules.get("")).get("names") or self.top.get("names"))
+        of_model = name_list(attributes(self.modules.get("")).get("names"))
+        return of_model or name_list(self.top.get("names"))
 
     def release(self, keys: Iterable[str]) -> None:
         """Give back the memory of tensors that have been written out."""
@@ -55,10 +60,15 @@ class Checkpoint:
 
 
 def name_list(names: object) -> list[str]:
-    """Class names, which models keep as a list or by number."""
-    names = list(names.values()) if isinstance(names, dict) else names
-    valid = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-    return [" ".join(name.split()) for name in names] if valid else []  # type: ignore[attr-defined]
+    """Class names, which models keep as a list or by number. Empty for anything else."""
+    if isinstance(names, dict):
+        # JSON turns the numbers into text. A class that has no number leaves None.
+        names = [names.get(number, names.get(str(number))) for number in range(len(names))]
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        return []
+    if sum(map(len, names)) > MAX_TEXT:
+        return []
+    return [" ".join(name.split()) for name in names]
 
 
 def is_bookkeeping(key: str) -> bool:
@@ -77,13 +87,15 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
     modules: dict[str, StandIn] = {}
     entries: dict[str, None] = {}
     for count, (owner, key, thing) in enumerate(_walk(root, "", None, 0)):
-        if count > MAX_ITEMS or key.count(".") >= MAX_DEPTH:
+        if count > MAX_ITEMS or len(key) > MAX_KEY or key.count(".") >= MAX_DEPTH:
             raise BadInput(
-                f"{file}: past the limit of {MAX_ITEMS:,} items, {MAX_DEPTH} deep. {RESAVE}"
+                f"{file}: past the limit of {MAX_ITEMS:,} items, {MAX_DEPTH} deep, with keys of "
+                f"{MAX_KEY} characters. {RESAVE}"
             )
         if isinstance(thing, Tensor):
             tensors[key] = thing
-            entries |= {owner: None} if thing.ndim > 1 else {}
+            if thing.ndim > 1 and not _ANCHORS.fullmatch(key):  # anchors alone make no model
+                entries[owner] = None
         elif thing is not None:
             modules[key] = thing
     chosen = _choose(file, list(entries)) if entry is None else entry.strip(".")

@@ -1,5 +1,6 @@
 """Open a checkpoint file without running any of its code."""
 
+import os
 import pickle
 import re
 import warnings
@@ -7,12 +8,15 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.errors import BadInput
 from harness.formats.sniff import is_safetensors
 
 MAX_CLASSES = 300
+_NUMPY_NUMBERS = ("f2", "f4", "f8", "i2", "i4", "i8")  # as a pickled dtype names itself
+_MOST_NESTING = 6  # of lists of numbers
 RESAVE = (
     "If it is a whole checkpoint, load it where its code is installed, and save it again with "
     "torch.save(model.state_dict(), 'model.pth')."
@@ -27,6 +31,9 @@ class StandIn:
         is_dict = re.fullmatch(r"(?!Module|Parameter)\w*[dD]ict", cls.__name__)
         return OrderedDict() if is_dict else super().__new__(cls)
 
+    def __init__(self, *args: object) -> None:
+        self.args = args
+
     def __setstate__(self, state: object) -> None:
         self.state = state
 
@@ -36,18 +43,60 @@ def attributes(thing: object) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def small_array(thing: object, most: int, depth: int = 0) -> np.ndarray | None:
+    """A tensor, a NumPy array or nested lists as floats. None for anything else or larger."""
+    if isinstance(thing, StandIn):
+        thing = _numpy_array(thing)
+    if isinstance(thing, int | float):
+        return np.array(thing, float) if abs(thing) < 1e30 else None
+    if isinstance(thing, torch.Tensor):
+        is_dense = thing.layout == torch.strided and not (thing.is_meta or thing.is_nested)
+        is_real = thing.is_floating_point() or thing.dtype in (torch.int32, torch.int64)
+        if not (is_dense and is_real and 0 < thing.numel() <= most and thing.ndim <= _MOST_NESTING):
+            return None
+        return thing.detach().cpu().double().numpy()
+    if isinstance(thing, np.ndarray):
+        return thing.astype(float) if thing.dtype.kind in "fi" and 0 < thing.size <= most else None
+    if not isinstance(thing, list | tuple) or not 0 < len(thing) <= most or depth == _MOST_NESTING:
+        return None
+    items = [small_array(item, most // len(thing), depth + 1) for item in thing]
+    arrays = [item for item in items if item is not None]
+    is_regular = len(arrays) == len(items) and len({array.shape for array in arrays}) == 1
+    return np.stack(arrays) if is_regular else None
+
+
+def _numpy_array(thing: StandIn) -> np.ndarray | None:
+    """Mirrors ndarray.__setstate__, for plain numbers only."""
+    try:
+        _, shape, dtype, is_fortran, data = getattr(thing, "state", ())  # type: ignore[misc]
+        if dtype.args[0] not in _NUMPY_NUMBERS or dtype.state[1] != "<":
+            return None
+        values = np.frombuffer(data, f"<{dtype.args[0]}")
+        return values.reshape(shape, order="F" if is_fortran is True else "C")
+    except (AttributeError, LookupError, TypeError, ValueError):  # the state of something else
+        return None
+
+
+def _has_utf8_name(path: Path) -> bool:
+    """Torch and safetensors can open no other file by its name."""
+    name = os.fsencode(path)
+    return name.decode("utf-8", "replace").encode() == name
+
+
 def is_mapped(path: Path) -> bool:
-    """Only torch's zip format can be mapped into memory."""
+    """Only torch's zip format can be mapped into memory, and only by its name."""
     with path.open("rb") as file:
-        return file.read(4) == b"PK\3\4" and not is_safetensors(path)
+        is_zip = file.read(4) == b"PK\3\4" and not is_safetensors(path)
+    return is_zip and _has_utf8_name(path)
 
 
 def unpickle(path: Path) -> object:
     try:
         if is_safetensors(path):
-            from safetensors.torch import load_file
+            from safetensors.torch import load, load_file
 
-            return dict(sorted(load_file(path).items()))
+            tensors = load_file(path) if _has_utf8_name(path) else load(path.read_bytes())
+            return dict(sorted(tensors.items()))
         return _restricted(path)
     except Exception as error:  # a broken pickle can raise anything
         reason = re.split(r"WeightsUnpickler error:", str(error))[-1].strip().split("\n")[0]
@@ -65,8 +114,10 @@ def _restricted(path: Path) -> object:
             with (
                 torch.serialization.safe_globals(stand_ins),
                 warnings.catch_warnings(action="ignore"),
+                path.open("rb") as file,
             ):
-                return torch.load(path, "cpu", weights_only=True, mmap=is_mapped(path))
+                mapped = is_mapped(path)
+                return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
             if not refused or len(stand_ins) == MAX_CLASSES:
