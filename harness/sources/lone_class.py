@@ -5,34 +5,32 @@ import math
 import numpy as np
 
 from harness.causes import Cause, Difference
+from harness.errors import BadInput
 from harness.formats.ignored_class import SURE_LOGIT, always_sure, class_filters, is_always_sure
 from harness.formats.layer import Layer
 from harness.formats.params import Params
 from harness.sources.code_bases import CodeBase, LoneClass, names
 from harness.sources.head_habits import yolo_heads
+from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
-# With one class every target is 1, so training can only raise the bias. The versions that ignore
-# the output start it at −3.6 to −5, or near 0. Those that use it untrained start it above 4.
+# With one class every target is 1, so training can only raise the bias. Versions that ignore the
+# output start it at −3.6 to −5, and those that use it untrained above 4. The archive's code for
+# that fails on a newer PyTorch, and leaves it near 0 in every version.
 LOWERED_BIAS = -2.0
 RAISED_BIAS = 2.0
 _HALF_PRECISION = 1.001  # by which rounding may enlarge a weight
 
 
-def settle_lone_class(source: Source, bases: list[CodeBase]) -> list[Difference]:
+def settle_lone_class(
+    source: Source, bases: list[CodeBase], request: SourceRequest
+) -> list[Difference]:
     """Fix an ignored class output at 1. With a module, which we cannot change, say to do so."""
     ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
-    heads = [
-        head
-        for head in yolo_heads(source.net)
-        if head["classes"] == 1 and source.net.layers[head.sources[0]].kind == "convolutional"
-        if head.sources[0] in source.params
-        and not is_always_sure(source.params[head.sources[0]], len(head["mask"]))
-    ]
-    if not ignoring or not heads or (source.binding and source.binding.decoder):
+    if not ignoring or (source.binding and source.binding.decoder):
         return []
-    untrained = all(_is_untrained(source.params[head.sources[0]], head) for head in heads)
-    if len(ignoring) < len(bases) and not untrained:
+    heads = [head for head in yolo_heads(source.net) if _has_lone_class(source, head)]
+    if not heads or not _was_ignored(source, heads, bases, request):
         return []
     reason = (
         f"{names(ignoring)} scores the boxes of a one-class model by objectness alone, and darknet "
@@ -53,13 +51,46 @@ def settle_lone_class(source: Source, bases: list[CodeBase]) -> list[Difference]
     return []
 
 
-def _is_untrained(params: Params, head: Layer) -> bool:
-    """Whether the class filters are as a version that ignores them leaves them."""
+def _has_lone_class(source: Source, head: Layer) -> bool:
+    """One that is not yet a constant 1."""
+    feeder = source.net.layers[head.sources[0]]
+    if head["classes"] != 1 or feeder.kind != "convolutional" or not feeder.arrays:
+        return False
+    return not is_always_sure(source.params[feeder.index], len(head["mask"]))
+
+
+def _was_ignored(
+    source: Source, heads: list[Layer], bases: list[CodeBase], request: SourceRequest
+) -> bool:
+    ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
+    if ignoring == bases:
+        return True
+    filters = [_class_filters(source.params[head.sources[0]], head) for head in heads]
+    highest_bias = max(bias.max() for _, bias in filters)
+    if highest_bias < LOWERED_BIAS:
+        return True
+    if highest_bias >= RAISED_BIAS or not all(_is_as_drawn(kernel) for kernel, _ in filters):
+        return False
+    # Untrained and near 0, so only the epsilon can still tell the versions apart.
+    others = [base for base in bases if base.eps != ignoring[0].eps]
+    if not others:
+        return True
+    if not (request.bn_eps or source.binding):
+        raise BadInput(
+            f"{heads[0].place()}: the class output was never trained. {ignoring[0]} ignores it, "
+            f"and {others[0]} multiplies by it, which halves every score. Say which trained the "
+            f"model, with --bn-eps {ignoring[0].eps:g} or with --bn-eps {others[0].eps:g}."
+        )
+    return any(p.normalised and p.eps == ignoring[0].eps for p in source.params.values())
+
+
+def _class_filters(params: Params, head: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """Their kernels and biases."""
     fused = params.fused().arrays
     chosen = class_filters(len(fused["kernel"]), len(head["mask"]))
-    kernel = fused["kernel"][chosen]
-    highest_bias = fused["bias"][chosen].max()
-    # PyTorch draws a kernel from within this bound, and weight decay only shrinks it.
-    bound = _HALF_PRECISION / math.sqrt(kernel[0].size)
-    is_as_drawn = np.abs(kernel).max() <= bound
-    return bool(highest_bias < LOWERED_BIAS or (highest_bias < RAISED_BIAS and is_as_drawn))
+    return fused["kernel"][chosen], fused["bias"][chosen]
+
+
+def _is_as_drawn(kernel: np.ndarray) -> bool:
+    """PyTorch draws a kernel from within this bound, and weight decay only shrinks it."""
+    return bool(np.abs(kernel).max() <= _HALF_PRECISION / math.sqrt(kernel[0].size))

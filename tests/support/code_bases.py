@@ -25,7 +25,7 @@ TIANXIAOMO = "models.{0}.conv{0}", "models.{0}.bn{0}"
 TRAINED = {"epoch": 9, "best_fitness": 0.5}
 # eriklindernoren's code wants these in [net].
 SCHEDULE = (
-    "momentum=0.9 decay=0 learning_rate=0.001 burn_in=0 max_batches=1 policy=steps steps=1 scales=1"  # noqa: E501
+    "momentum=0.9 decay=0 learning_rate=0.001 burn_in=0 max_batches=1 policy=steps steps=1 scales=1"
 )
 
 

@@ -248,3 +248,11 @@ def test_a_lone_class_that_was_ignored_is_made_sure(here, entries, bias, scale, 
     assert written["bias"].tolist() == expected.tolist()
     assert written["kernel"][5::6].any() != repaired
     assert any("fixed at 1" in note for note in done.notes) == repaired
+
+
+def test_the_epsilon_says_whether_an_untouched_lone_class_was_used(here):
+    file = lone_class(TRAINED, 0.0, 0.9)
+    refusal(file, "net.cfg", r"--bn-eps")
+    for eps, repaired in ((1e-5, True), (1e-4, False)):
+        notes = source_of(file, "net.cfg", bn_eps=eps).notes
+        assert any("fixed at 1" in note for note in notes) == repaired
