@@ -256,3 +256,29 @@ def test_the_epsilon_says_whether_an_untouched_lone_class_was_used(here):
     for eps, repaired in ((1e-5, True), (1e-4, False)):
         notes = source_of(file, "net.cfg", bn_eps=eps).notes
         assert any("fixed at 1" in note for note in notes) == repaired
+
+
+def with_detect(implicit):
+    """A one-class checkpoint that ends in YOLOv5's Detect, or in YOLOv7's."""
+    tensors = tensors_for(detector(classes=1, **V5), ("model.{0}.conv", "model.{0}.bn"))
+    tensors = {key.replace("4.conv", "4.m.0"): value for key, value in tensors.items()}
+    tensors["model.4.m.0.bias"][5::6] = 4.1
+    tensors["model.4.anchors"] = torch.tensor([[[10.0, 14], [23, 27]]]) / 8
+    if implicit:
+        tensors["model.4.im.0.implicit"] = torch.ones(1, 12, 1, 1)
+    return saved(tensors)
+
+
+@pytest.mark.parametrize("implicit", [False, True], ids=["yolov5", "yolov7"])
+def test_yolov7_ignores_a_lone_class_and_yolov5_uses_it(here, implicit):
+    source = source_of(with_detect(implicit), "net.cfg", **EPS)
+    assert (source.params[4].arrays["bias"][5] == 20) == implicit
+    assert source.claims[Fact.MASKS].basis == Basis.READ
+
+
+def test_yolov5s_anchors_are_never_pixels(here):
+    file = with_detect(implicit=False)
+    right = Path("net.cfg").read_text()
+    Path("cells.cfg").write_text(right.replace("10,14,23,27", "1.25,1.75,2.875,3.375"))
+    advice = refusal(file, "cells.cfg", "gives this head 10,14,23,27", **EPS)
+    assert followed(advice, "cells.cfg").read_text() == right
