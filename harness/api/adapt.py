@@ -23,7 +23,7 @@ from harness.formats.kinds import DARKNETS
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import guard, weights_output
-from harness.formats.params import Params, initial, stored
+from harness.formats.params import TRAINABLE_VARIANCE, Params, initial, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile, write_weights
 from harness.surgery import network, rules
@@ -163,7 +163,10 @@ def _read(
 
     source = read_source(SourceRequest(path, may_add_layers=may_add_layers, **reading), net)
     source.require_agreement()
-    params = {x.index: Params(stored(x, source.params[x.index])) for x in source.net.weighted}
+    params = {
+        x.index: Params(stored(x, source.params[x.index], least_variance=TRAINABLE_VARIANCE))
+        for x in source.net.weighted
+    }
     notes = source.notes + [f"Assumed: {line}" for line in claim_lines(all_claims(source))]
     return source.net, params, source.names, notes
 

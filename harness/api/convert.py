@@ -111,7 +111,7 @@ def _to_weights(
     if not untrained:
         refuse_untrained(source, request)
     if source.binding:
-        rehearse(source.net, source.binding)
+        rehearse(source)
     net, notes = source.net, list(source.notes)
     needs_own_cfg = net is not users_net or not is_tidy(net)
     if needs_own_cfg:

@@ -142,7 +142,7 @@ def export(
                 shape=shape,
                 target=target,
                 anchors=numbers("--anchors", anchors),
-                masks=tuple(tuple(map(int, mask)) for mask in masks),
+                masks=tuple(map(tuple, masks)),
                 decode=decode,
                 scale_xy=scale_xy,
             ),

@@ -7,12 +7,12 @@ from typing import Any
 import cv2
 import numpy as np
 
+from harness.detection.detections import Candidates
 from harness.engines.job import CFG, WEIGHTS, Description, Job
 from harness.engines.records import CANDIDATES, END, NOTHING, Record
 from harness.errors import EngineError
 from harness.forks.known import OPENCV
 from harness.formats.kinds import ACTIVATIONS
-from harness.reference.boxes import Candidates
 
 INSTALL = 'pip install "opencv-python-headless<5" (the extra `opencv`)'
 _READ: Any = getattr(cv2.dnn, "readNetFromDarknet", None)  # gone in OpenCV 5

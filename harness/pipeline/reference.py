@@ -9,6 +9,7 @@ from harness.formats.names import Names, find_names
 from harness.formats.network import Network, read_network
 from harness.formats.weights import WeightsFile
 from harness.pipeline.request import Request
+from harness.sources.class_repair import unrepaired_classes
 from harness.sources.drafted import Draft, draft_source
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
@@ -60,4 +61,5 @@ def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> 
     source = read_source(wanted, net)
     if fault := file_fault(file, net, source.params):
         source.differences.insert(0, fault)
+    source.differences[:0] = unrepaired_classes(source, file)
     return source

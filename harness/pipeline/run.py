@@ -128,8 +128,7 @@ def _compare(
 def _rehearse(findings: Findings) -> None:
     source = findings.reference.source
     source.require_agreement()
-    assert source.binding
-    rehearse(source.net, source.binding)
+    rehearse(source)
 
 
 def _predict_other_forks(findings: Findings, file: WeightsFile) -> None:

@@ -41,8 +41,8 @@ def effect(net: Network, params: dict[int, Params], other: float) -> str:
     norms = [p for p in params.values() if p.normalised]
     if all(abs(other - p.eps) < 1e-4 * p.arrays["variance"].min() for p in norms):
         return f"{other:g} would make no difference"
+    from harness.detection.heads import decode
     from harness.images import photograph
-    from harness.reference.boxes import decode
     from harness.reference.module import Darknet
 
     net = smaller(net)

@@ -4,13 +4,12 @@ import math
 
 import numpy as np
 
-from harness.causes import Cause, Difference
 from harness.errors import BadInput
-from harness.formats.ignored_class import SURE_LOGIT, always_sure, class_filters, is_always_sure
+from harness.formats.ignored_class import class_filters
 from harness.formats.layer import Layer
 from harness.formats.params import Params
+from harness.sources.class_repair import fix_lone_class, lone_class_heads
 from harness.sources.code_bases import CodeBase, LoneClass, names
-from harness.sources.head_habits import yolo_heads
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
@@ -22,41 +21,14 @@ RAISED_BIAS = 2.0
 _HALF_PRECISION = 1.001  # by which rounding may enlarge a weight
 
 
-def settle_lone_class(
-    source: Source, bases: list[CodeBase], request: SourceRequest
-) -> list[Difference]:
-    """Fix an ignored class output at 1. With a module, which we cannot change, say to do so."""
+def settle_lone_class(source: Source, bases: list[CodeBase], request: SourceRequest) -> None:
+    """A module that decodes its own boxes has already shown what it does."""
     ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
     if not ignoring or (source.binding and source.binding.decoder):
-        return []
-    heads = [head for head in yolo_heads(source.net) if _has_lone_class(source, head)]
-    if not heads or not _was_ignored(source, heads, bases, request):
-        return []
-    reason = (
-        f"{names(ignoring)} scores the boxes of a one-class model by objectness alone, and darknet "
-        "multiplies that by the class output, which was never trained."
-    )
-    if source.binding:
-        fix = (
-            "In each output convolution, set the weights of every sixth filter (5, 11, ...) to 0 "
-            f"and its bias to {SURE_LOGIT:g}."
-        )
-        message = f"{heads[0].place()}: {reason}"
-        return [Difference(Cause.CLASS_IGNORED, heads[0].index, message, fix)]
-    source.require_finite(source.net.layers[head.sources[0]] for head in heads)
-    for head in heads:
-        feeder = head.sources[0]
-        source.params[feeder] = always_sure(source.params[feeder], len(head["mask"]))
-    source.notes.append(f"The class output is fixed at 1: {reason}")
-    return []
-
-
-def _has_lone_class(source: Source, head: Layer) -> bool:
-    """One that is not yet a constant 1."""
-    feeder = source.net.layers[head.sources[0]]
-    if head["classes"] != 1 or feeder.kind != "convolutional" or not feeder.arrays:
-        return False
-    return not is_always_sure(source.params[feeder.index], len(head["mask"]))
+        return
+    heads = lone_class_heads(source)
+    if heads and _was_ignored(source, heads, bases, request):
+        fix_lone_class(source, names(ignoring))
 
 
 def _was_ignored(

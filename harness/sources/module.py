@@ -2,20 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint, load_checkpoint
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
-from harness.formats.ignored_class import FIRST_CLASS, is_always_sure
 from harness.formats.network import Network
-from harness.formats.params import Params
+from harness.sources.class_repair import fix_lone_class
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.model import Model, open_module
 
 if TYPE_CHECKING:
-    from harness.formats.weights import WeightsFile
     from harness.tracing.bind import Binding
     from harness.tracing.evidence import BoxEvidence
     from harness.tracing.record import Trace
@@ -49,6 +46,8 @@ def from_model(
     if checkpoint:
         source.notes += checkpoint.notes
     source.notes += _notes(binding)
+    if binding.decoder and binding.decoder.scores.ignores_class:
+        fix_lone_class(source, "the model")
     return source
 
 
@@ -59,30 +58,9 @@ def _notes(binding: "Binding") -> list[str]:
             f"The model concatenates in another order than layers {listed(binding.reversed, 20)}. "
             "The kernels that read them are permuted to match."
         )
-    if binding.repairs:
-        notes.append(
-            "The model scores a box by objectness alone. So that darknet does too, the class "
-            f"output of layers {listed(sorted(binding.repairs))} is fixed at 1."
-        )
     if binding.decoder and binding.decoder.best_class_only:
         notes.append(
             "The model keeps each box's best class. Darknet reports every class that is above "
             "the threshold."
         )
     return notes
-
-
-def unrepaired_classes(source: Source, file: "WeightsFile") -> list[Difference]:
-    """Where a file from another converter keeps the class output that the model ignores."""
-    differences = []
-    for index in source.binding.repairs if source.binding else ():
-        layer = source.net.layers[index]
-        anchors_count = layer.shape[0] // (FIRST_CLASS + 1)
-        if file.holds(layer) and not is_always_sure(Params(file.arrays(layer)), anchors_count):
-            message = (
-                f"{file.path}, {layer}: the model scores a box by objectness alone. Darknet "
-                "multiplies that by this layer's class output, which was never trained."
-            )
-            fix = "Write the file with `convert --model`, which fixes that output at 1."
-            differences.append(Difference(Cause.CLASS_IGNORED, index, message, fix))
-    return differences

@@ -29,7 +29,7 @@ def weigh_records(source: Source, request: SourceRequest) -> None:
     if modules:
         certain += (model_differences if source.binding else layer_differences)(source, modules)
     _claim(source, bases, confirmed, {found.cause for found in certain + disputed})
-    certain += settle_lone_class(source, bases, request)
+    settle_lone_class(source, bases, request)
 
     if request.trust_cfg:
         source.notes += _overridden(certain + disputed)

@@ -29,6 +29,8 @@ class Source:
     doubt: str = ""  # why that order may not be trusted without other evidence
     differences: list[Difference] = field(default_factory=list)  # evidence against a fact
     claims: dict[Fact, Claim] = field(default_factory=dict)
+    # The layers whose class output was fixed at 1, each with its head's number of anchors.
+    sure_classes: dict[int, int] = field(default_factory=dict)
     audit: str = "not-needed"
     notes: list[str] = field(default_factory=list)
     finite: set[int] = field(default_factory=set)  # the layers that are known to be
@@ -65,7 +67,8 @@ class Source:
             return
         first, *rest = self.differences
         sentences = [first.message]
-        if others := [d.layer for d in rest if d.layer not in (None, first.layer)]:
+        alike = [d for d in rest if d.cause == first.cause]
+        if others := [d.layer for d in alike if d.layer not in (None, first.layer)]:
             sentences.append(f"It differs at layers {listed(list(dict.fromkeys(others)))} too.")
-        sentences += dict.fromkeys(d.fix for d in self.differences if d.cause == first.cause)
+        sentences += dict.fromkeys(d.fix for d in (first, *alike))
         raise BadInput(" ".join(sentences))

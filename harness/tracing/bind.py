@@ -1,14 +1,11 @@
 """Tie a model to a cfg: each layer's arrays, where its output appears, and what differs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from torch import Tensor
 
 from harness.causes import Cause, Difference
 from harness.facts import Claim
-from harness.formats.ignored_class import SURE_LOGIT, always_sure, class_filters, is_always_sure
 from harness.formats.kinds import DARKNETS
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -38,8 +35,6 @@ class Binding:
     reversed: list[int] = field(default_factory=list)  # the routes that join in another order
     decoder: Decoder | None = None  # only if the model's own boxes can be compared
     claims: list[Claim] = field(default_factory=list)  # about its heads
-    # By layer: what makes the model's output into that of the repaired `params`.
-    repairs: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
 
 
 def bind(
@@ -80,26 +75,6 @@ def _bind_heads(
     binding.decoder = evidence.decoder
     binding.differences += findings.differences
     binding.claims = findings.claims
-    if evidence.decoder and evidence.decoder.scores.ignores_class:
-        for head, (feeder, _) in zip(net.heads, feeders, strict=True):
-            _repair_ignored_class(binding, head, feeder)
-
-
-def _repair_ignored_class(binding: Binding, head: Layer, feeder: int) -> None:
-    # A softmax over one class is 1 already. Other numbers of classes are reported as differences.
-    if head["classes"] != 1 or head.options.get("softmax") or feeder not in binding.params:
-        return
-    anchors_count = len(head["mask"])
-    if is_always_sure(binding.params[feeder], anchors_count):
-        return
-    binding.params[feeder] = always_sure(binding.params[feeder], anchors_count)
-
-    def repair(output: Tensor) -> Tensor:
-        repaired = output.clone()  # the model goes on with its own
-        repaired[:, class_filters(output.shape[1], anchors_count)] = SURE_LOGIT
-        return repaired
-
-    binding.repairs[feeder] = repair
 
 
 def _attempt(model: Model, net: Network, ends: list[Node]) -> tuple[Binding, Match]:

@@ -5,15 +5,15 @@ from torch import Tensor
 
 from harness.errors import BadInput
 from harness.formats.layer import Layer
-from harness.formats.network import Network
 from harness.images import photograph
-from harness.tracing.bind import Binding
+from harness.sources.source import Source
 from harness.verify.compare import TOLERANCE, layer_error
-from harness.verify.sides import CfgSide, ModelSide
+from harness.verify.sides import CfgSide, side_of
 
 
-def rehearse(net: Network, binding: Binding) -> None:
+def rehearse(source: Source) -> None:
     """A trace misses what a model computes outside torch, in NumPy for example."""
+    net = source.net
     x = torch.from_numpy(photograph(net.shape))
     ends = {head.sources[0] for head in net.heads} or {net.output.index}
     ours: dict[int, Tensor] = {}
@@ -29,5 +29,5 @@ def rehearse(net: Network, binding: Binding) -> None:
                 "NaN. Use only torch operations in forward. `check` shows where it begins."
             )
 
-    CfgSide(net, binding.params).run(x, keep)
-    ModelSide(net, binding).run(x, compare)
+    CfgSide(net, source.params).run(x, keep)
+    side_of(source, net).run(x, compare)

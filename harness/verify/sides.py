@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from harness.detection.detections import Candidates
+from harness.formats.ignored_class import SURE_LOGIT, class_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
-from harness.reference.boxes import Candidates
 from harness.reference.module import Block, Darknet
+from harness.sources.source import Source
 from harness.tracing.bind import Binding
 from harness.tracing.differences import squashes
 from harness.tracing.record import Op, run
@@ -51,9 +53,11 @@ class CfgSide(Side):
 
 
 class ModelSide(Side):
-    def __init__(self, net: Network, binding: Binding) -> None:
+    def __init__(self, net: Network, binding: Binding, sure_classes: Mapping[int, int]) -> None:
+        """`sure_classes` is as in `Source`."""
         super().__init__(net)
         self.binding = binding
+        self.sure_classes = sure_classes
         # By the number of the operation whose result they activate, perhaps in place.
         self.activated: dict[int, list[Layer]] = defaultdict(list)
         for layer in observed_layers(net):
@@ -80,8 +84,9 @@ class ModelSide(Side):
                 node, order = self.binding.nodes[layer.index], self.binding.orders[layer.index]
                 y = results[node.tap.slot if node.tap else 0].reshape(1, *node.shape)
                 y = y if order is None else y[:, order]
-                if repair := self.binding.repairs.get(layer.index):
-                    y = repair(y)
+                if anchors_count := self.sure_classes.get(layer.index):
+                    y = y.clone()  # the model goes on with its own
+                    y[:, class_filters(y.shape[1], anchors_count)] = SURE_LOGIT
                 self._pass_on(layer, y.sigmoid() if squashes(self.net, layer, node) else y, emit)
 
         outputs = run(self.binding.model, x, visit)
@@ -94,3 +99,9 @@ class ModelSide(Side):
             weighted = reader.arrays or "owner" in reader.options
             if reader.index not in self.tapped and len(reader.sources) == 1 and not weighted:
                 self._pass_on(reader, Block(reader).eval()(y), emit)
+
+
+def side_of(source: Source, net: Network) -> Side:
+    if source.binding:
+        return ModelSide(net, source.binding, source.sure_classes)
+    return CfgSide(net, source.params)

@@ -15,7 +15,7 @@ from harness.sources.source import Source
 from harness.verify import diagnose
 from harness.verify.compare import compare
 from harness.verify.result import ImageResult
-from harness.verify.sides import CfgSide, ModelSide, Side
+from harness.verify.sides import side_of
 from harness.verify.staging import Staged
 from harness.verify.tally import Tally
 
@@ -94,8 +94,7 @@ def _run(
     engine: Engine, job: Job, staged: list[Staged], source: Source, tally: Tally
 ) -> dict[int, float]:
     """Fill the tally, and return the lowest inputs that PyTorch's side saw."""
-    net = job.net
-    side: Side = ModelSide(net, source.binding) if source.binding else CfgSide(net, source.params)
+    side = side_of(source, job.net)
     with progress("Comparing") as show:
         for i, outcome in enumerate(compare(engine, job, side, tally.tolerance)):
             tally.add(outcome, staged[i].result, staged[i].placement)

@@ -15,10 +15,6 @@ from torch.nn import functional as F
 import harness
 from harness import BadInput
 from harness.formats.network import read_network
-from harness.formats.weights import WeightsFile
-from harness.sources.module import unrepaired_classes
-from harness.sources.read import read_source
-from harness.sources.request import SourceRequest
 from tests.support import classifiers, detectors, modules
 from tests.support.common import (
     ASTRONAUT,
@@ -184,12 +180,10 @@ def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
     assert converted(None, done.cfg, model=model) == done.weights.read_bytes()
     passed(harness.check(model=model, cfg=done.cfg, weights=done.weights, images=SCENE))
 
-    source = read_source(SourceRequest(model=model), read_network(done.cfg))
-    assert not unrepaired_classes(source, WeightsFile(done.weights))
     converted(None, done.cfg, model=body)  # as a converter that knows nothing of the decoder
-    causes = [found.cause for found in unrepaired_classes(source, WeightsFile("out.weights"))]
-    assert causes == ["class-ignored"] * 2
-    assert not harness.check(model=model, cfg=done.cfg, weights="out.weights", images=SCENE).passed
+    result = harness.check(model=model, cfg=done.cfg, weights="out.weights", images=SCENE)
+    assert (result.cause, result.first_bad_layer) == ("class-ignored", 12)
+    assert result.images[0].unmatched
 
 
 def test_case_6_the_order_of_declaration_does_not_matter(here):

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import harness
+from harness.detection import suppression as nms
+from harness.detection.heads import decode
+from harness.detection.matching import pair
 from harness.engines.external import parse_json, parse_labels, recognise
 from harness.forks.known import FORKS
-from harness.reference import nms
-from harness.reference.boxes import decode
 from harness.verify.compare import TOLERANCE, layer_error
-from harness.verify.matching import pair
 from tests.support.common import ROOT
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.detection.detections import Candidates
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
-from harness.reference.boxes import Candidates
 from harness.tracing.boxes.columns import find_columns, resting_logits
 from harness.tracing.boxes.formula import fit_decodings
 from harness.tracing.boxes.places import BoxPlaces, find_boxes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.reference.boxes import cells
+from harness.detection.heads import cells
 from harness.tracing.boxes.columns import Columns, Role, with_role
 from harness.tracing.boxes.probe import Unreadable
 from harness.tracing.heads import Grid
