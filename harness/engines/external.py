@@ -68,7 +68,7 @@ class External:
         # -out keeps the original from opening a window, and makes the others write JSON.
         command = f"{_HEADLESS} {shlex.quote(self.binary)} detector test {DATA} {CFG} {WEIGHTS} "
         command += f"-thresh {np.format_float_positional(np.float32(job.threshold))} -out out.json"
-        if self.about.fork != ORIGINAL:
+        if self.about.fork.writes_json:
             # hank-ai's would take an old out.json for an image.
             return f"rm -f out.json; {command} -dont_show <{LIST} >&2 || exit; cat out.json"
         glyph = cv2.imencode(".png", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
@@ -81,8 +81,7 @@ class External:
         net, fork = job.net, self.about.fork
         for name in job.images:
             job.input(name).tofile(job.folder / f"{name}.floats")
-        # The newer forks keep a region layer's output in another order, and half activated.
-        skipped = ("cost",) if fork == ORIGINAL else ("cost", "region")
+        skipped = ("cost", "region") if fork.permutes_region else ("cost",)
         indices = [layer.index for layer in net.layers if layer.kind not in skipped]
         outputs = math.prod(net.output.shape) if net.output.index in indices else 0
         layers = [*(i for i in indices if i != net.output.index), net.output.index, outputs]
@@ -94,7 +93,7 @@ class External:
     def _records(self, process: Process, job: Job, prints: bool) -> Iterator[Record]:
         lines = iter(process.stdout.readline, b"")
         text = b"".join(iter(lambda: next(lines, _MARK[1:]), _MARK[1:])).decode(errors="replace")
-        printed = parse_labels(text) if self.about.fork == ORIGINAL else parse_json(text)
+        printed = parse_json(text) if self.about.fork.writes_json else parse_labels(text)
         if prints and len(printed) != len(job.images):
             process.stdout.read()
             raise stopped_early(process)
@@ -163,7 +162,7 @@ def open_external(host: Host, binary: str, image: str = "") -> External:
         library, gpu = None, True  # its layers stay on the device
     notes: tuple[str, ...] = ()
     if not library:
-        seen = "classes and whole-percent scores" if fork == ORIGINAL else "boxes"
+        seen = "boxes" if fork.writes_json else "classes and whole-percent scores"
         notes = (f"Only {seen} were compared: this build of {fork.title} has no usable library.",)
     return External(Description("external", fork, build, gpu, notes), host, binary, library)
 

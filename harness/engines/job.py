@@ -16,9 +16,9 @@ import numpy as np
 from harness.engines.records import Record
 from harness.errors import EngineError
 from harness.forks.fork import Fork
-from harness.forks.tidy import TREE_FILE, clean_cfg
+from harness.forks.tidy import tidied
 from harness.formats import cfg
-from harness.formats.network import Network
+from harness.formats.network import Network, named_file
 from harness.images import to_input
 
 CFG, WEIGHTS, DATA, LIST = "net.cfg", "net.weights", "cfg/coco.data", "images.txt"
@@ -42,7 +42,10 @@ class Job:
 
     @property
     def memory(self) -> int:
-        """Bytes. Darknet allocates training buffers even for inference."""
+        """Bytes. Darknet allocates training buffers even for inference.
+
+        Those for the rest of a cfg's batch are never touched, and so do not count.
+        """
         outputs = sum(math.prod(layer.shape) for layer in self.net.layers)
         return (2 << 30) + 4 * (4 * self.net.floats + 16 * outputs)
 
@@ -68,15 +71,34 @@ class Job:
     def stage(self, fork: Fork) -> None:
         """Write what `darknet detect` looks for in its working folder."""
         (self.folder / "cfg").mkdir(exist_ok=True)
-        (self.folder / CFG).write_bytes(cfg.encode(clean_cfg(self.net, fork.name)))
+        (self.folder / CFG).write_bytes(cfg.encode(self._stage_cfg(fork)))
         (self.folder / DATA).write_text(f"classes={self.net.classes}\nnames=net.names\n")
         # Numbers stand in for the names, which darknet would copy into fixed buffers.
         count = self.net.classes if self.net.heads else 1
         (self.folder / "net.names").write_text("".join(f"c{i}\n" for i in range(count)))
         (self.folder / LIST).write_text("".join(f"{name}\n" for name in self.images))
-        for layer in self.net.layers:
-            if tree := layer.options.get("tree_file"):
-                shutil.copyfile(tree, self.folder / TREE_FILE)
+
+    def _stage_cfg(self, fork: Fork) -> str:
+        """The user's own text, edited only where `fork` could not run this job with it."""
+        text = tidied(self.net, [fork])
+        sections = cfg.parse(text, self.net.file)[1:]
+        changes = []
+        for layer, section in zip(self.net.layers, sections, strict=True):
+            values = self._stage_named_files(layer.index, section)
+            if fork.score_floor(layer) > self.threshold:
+                values["thresh"] = "0"
+            changes.append((section, values))
+        return cfg.edit(text, changes)
+
+    def _stage_named_files(self, index: int, section: cfg.Section) -> dict[str, str]:
+        """Copy the files that a section names, since a container sees only this folder."""
+        copies = {}
+        for key in ("tree", "map"):
+            file = named_file(self.net.file, section.values.get(key, ""))
+            if os.path.isfile(file):
+                copies[key] = f"{index}.{key}"
+                shutil.copyfile(file, self.folder / copies[key])
+        return copies
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,9 @@ def _records(job: Job) -> Iterator[Record]:
         deployed, unfused = (_READ(*files) for _ in range(2))
         unfused.enableFusion(False)
         names = _last_names(list(unfused.getLayerNames()))
+        for layer in job.net.layers:
+            if layer.kind == "cost":  # an identity here, and without an output in darknet
+                del names[layer.index]
         ends = [layer.index for layer in job.net.heads or [job.net.output]]
         for image in job.images:
             outputs: dict[int, np.ndarray] = {}

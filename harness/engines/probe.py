@@ -57,7 +57,9 @@ def main(path: str, fork: str, threshold: str, classes: str, layers: str, size: 
     original, accessor = fork == "pjreddie", "get_network_image_layer"
     loader = "load_network" if original else "load_network_custom"
     net = whole = c.c_void_p(call(loader, c.c_void_p, b"net.cfg", b"net.weights", 0, 1))
-    if fork == "alexeyab":
+    if original:
+        call("set_batch_network", None, net, 1)  # as `detect` does, whatever the cfg says
+    elif fork == "alexeyab":
         # Its accessor takes the network by value. Surplus bytes on the stack do no harm.
         length = c.CDLL(None).malloc_usable_size(net)
         fields = {"_fields_": [("bytes", c.c_char * length)]}

@@ -1,9 +1,10 @@
 """What a fork declares about itself, so that no other code has to test its name."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from harness.causes import Difference
+from harness.forks.dialect import Dialect, leading_float
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Params, as_original_cpu
@@ -11,6 +12,24 @@ from harness.formats.params import DARKNET_EPS, Params, as_original_cpu
 # The key at fault, or "" for the whole layer, and what the fork does, as in "ignores stride=2".
 Limits = Callable[[Network, Layer], Iterator[tuple[str, str]]]
 Faults = Callable[[Network], Iterator[Difference]]
+
+
+@dataclass(frozen=True)
+class NamesReader:
+    """How the lines of a names file become labels."""
+
+    keeps_cr: bool = False
+    keeps_bom: bool = True
+    counts_lines: bool = False  # and stops unless there is one for each class
+    draws_glyphs: bool = False  # from a table of ASCII, through a buffer of fixed size
+
+
+@dataclass(frozen=True)
+class Build:
+    """The faults of a fork's default CPU builds, each as the way to build without it."""
+
+    without_avx: str = ""
+    without_fast_math: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,22 @@ class Fork:
     suppresses: bool = True  # or leaves that to its caller
     region_overlap: float | None = None  # from which its [region] suppresses by itself
     lowest_printed_score: float = 0.0
+    dialect: Dialect = field(kw_only=True, compare=False, repr=False)
+    names_reader: NamesReader = field(kw_only=True)
+    build: Build = Build()
+    # By kind of head: the default of `thresh`, a key below which it sets scores to 0.
+    score_floors: Mapping[str, float] = field(default_factory=dict, compare=False)
+    activates_by_kind: bool = True  # some activations work only on some kinds of layer
+    unfolds_pointwise: bool = False  # or a 1×1 kernel reads its input as it lies
+    writes_json: bool = False  # from `detector test -out`
+    permutes_region: bool = False  # keeps a region layer's output in another order, half activated
+
+    def score_floor(self, head: Layer) -> float:
+        """The score up to which it reports no box from `head`, whatever the caller asks."""
+        if head.kind not in self.score_floors:
+            return 0.0
+        written = head.section.values.get("thresh")
+        return self.score_floors[head.kind] if written is None else leading_float(written)
 
     def norm_divisor(self, cuda: bool) -> str:
         if self.cpu_adds_eps_after_root and not cuda:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
-from harness.forks.fork import Fork
+from harness.forks.dialects import darknet, hank, opencv
+from harness.forks.fork import Build, Fork, NamesReader
 from harness.formats.kinds import CV, A, H, P
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -51,7 +52,7 @@ def _opencv(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
     if layer.kind == "shortcut" and (layer.sources[2:] or layer.inputs[1][1:] != layer.shape[1:]):
         yield "from", "adds only two layers of one size"
     flat = any(i >= 0 and net.layers[i].kind == "connected" for i in layer.sources)
-    if flat and layer.kind not in ("connected", "dropout", "softmax"):
+    if flat and layer.kind not in ("connected", "dropout", "softmax", "cost"):
         yield "", "cannot treat a connected layer's output as an image"
     if layer.kind == "region" and not layer["softmax"]:
         yield "softmax", "leaves class scores raw without softmax=1"
@@ -91,6 +92,8 @@ ORIGINAL: Fork = Fork(
     (_strided_pointwise,),
     cpu_adds_eps_after_root=True,
     always_letterboxes=True,
+    dialect=darknet.ORIGINAL,
+    names_reader=NamesReader(keeps_cr=True, draws_glyphs=True),
 )
 ALEXEYAB = Fork(
     A,
@@ -98,6 +101,11 @@ ALEXEYAB = Fork(
     _alexeyab,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
+    dialect=darknet.ALEXEYAB,
+    names_reader=NamesReader(draws_glyphs=True),
+    build=Build(without_avx="`make AVX=0`", without_fast_math="`make OPTS=-O3`"),
+    writes_json=True,
+    permutes_region=True,
 )
 HANK = Fork(
     H,
@@ -106,6 +114,14 @@ HANK = Fork(
     reads_partial_weights=False,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
+    dialect=hank.DIALECT,
+    names_reader=NamesReader(counts_lines=True),
+    build=Build(
+        without_avx="`cmake -DENABLE_SSE_AND_AVX=OFF`",
+        without_fast_math="`cmake -DCMAKE_BUILD_TYPE=RelWithDebInfo`",
+    ),
+    writes_json=True,
+    permutes_region=True,
 )
 OPENCV = Fork(
     CV,
@@ -115,5 +131,10 @@ OPENCV = Fork(
     aligns_corners=False,
     suppresses=False,
     region_overlap=0.4,
+    dialect=opencv.DIALECT,
+    names_reader=NamesReader(keeps_bom=False),  # its caller reads them, by line
+    score_floors={"yolo": 0.2, "region": 0.001},
+    activates_by_kind=False,
+    unfolds_pointwise=True,
 )
 FORKS = {fork.name: fork for fork in (ORIGINAL, ALEXEYAB, HANK, OPENCV)}

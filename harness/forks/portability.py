@@ -1,6 +1,6 @@
 """Which forks run these very files, in the builds that people make by default."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from harness.causes import Difference
@@ -15,6 +15,7 @@ from harness.formats.network import Network
 @dataclass(frozen=True)
 class Portability:
     obstacles: dict[Fork, list[Difference]]  # for every fork; empty if it runs the files
+    caveats: tuple[str, ...] = ()  # about forks that do run them
 
     @property
     def forks(self) -> list[Fork]:
@@ -31,7 +32,7 @@ class Portability:
         notes = [f"Runs on {titles}." if titles else "No known darknet runs all of this cfg."]
         for found in filter(None, self.obstacles.values()):
             notes.append(f"Not for every fork: {found[0]}")
-        return notes
+        return [*notes, *self.caveats]
 
 
 def portability(
@@ -46,4 +47,17 @@ def portability(
         if names:
             found += names_objections(*names, fork)
         obstacles[fork] = found + build_faults(net, fork, lowest or {})
-    return Portability(obstacles)
+    running = [fork for fork, found in obstacles.items() if not found]
+    caveats = [caveat for fork in running for caveat in _raised_floors(net, fork)]
+    return Portability(obstacles, tuple(caveats))
+
+
+def _raised_floors(net: Network, fork: Fork) -> Iterator[str]:
+    """To darknet `thresh` is a training key, so YOLOv2's cfgs set it as high as 0.6."""
+    for head in net.heads:
+        floor = fork.score_floor(head)
+        if floor > fork.score_floors.get(head.kind, 0.0):
+            yield (
+                f"{head.place('thresh')}: {fork.title} reports no score below thresh={floor:g}. "
+                "Lower it to see weaker boxes there."
+            )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.causes import Cause, Difference
 from harness.forks.fork import Fork
 from harness.forks.known import FORKS
-from harness.formats.kinds import ACTIVATIONS, CV, KINDS
+from harness.formats.kinds import ACTIVATIONS, KINDS, matters
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
@@ -43,16 +43,15 @@ def _problems(net: Network, layer: Layer, fork: Fork) -> Iterator[tuple[str, str
         yield "", "cannot run this layer"
         return
     for name, key in kind.keys.items():
-        plain = layer["stride"] if name in ("stride_x", "stride_y") else key.default
-        if name in layer.section.values and fork.name not in key.forks and layer[name] != plain:
+        if fork.name not in key.forks and matters(layer, name):
             yield name, f"ignores {name}={layer.section.values[name]}"
     activation = layer.options.get("activation", "linear")
     if fork.name not in ACTIVATIONS[activation]:
         yield "activation", f"does not compute activation={activation}"
-    elif fork.name != CV and layer.kind not in _ONLY_ON.get(activation, KINDS):
+    elif fork.activates_by_kind and layer.kind not in _ONLY_ON.get(activation, KINDS):
         yield "activation", f"gives zeros for activation={activation} on this kind of layer"
     odd = _pointwise(layer) and (layer["padding"] or layer["stride_x"] == 1 < layer["stride_y"])
-    if odd and fork.name != CV:
+    if odd and not fork.unfolds_pointwise:
         yield "", "misreads a 1×1 kernel with padding, or with only a vertical stride"
     if layer.is_head and layer["classes"] != net.classes:
         yield "classes", "needs the same number of classes in every head"

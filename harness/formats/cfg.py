@@ -11,6 +11,7 @@ from harness.files import StrPath, existing
 
 MAX_BYTES = 4 << 20
 MAX_LAYERS = 5000
+BOM = "\ufeff"
 _BLANKS = str.maketrans("", "", " \t\r")  # darknet deletes these inside values too
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
@@ -34,11 +35,16 @@ def encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
+def split_lines(text: str) -> list[str]:
+    """The lines as an editor numbers them, each with its own line end."""
+    return _LINE.findall(text)
+
+
 def parse(text: str, name: str) -> list[Section]:
     if "\0" in text:
         raise BadInput(f"{name}: expected a cfg, found binary data or UTF-16. Save it as UTF-8.")
     sections: list[Section] = []
-    for number, raw in enumerate(_LINE.findall(text.removeprefix("\ufeff")), 1):
+    for number, raw in enumerate(split_lines(text.removeprefix(BOM)), 1):
         line, *comment = re.split("[#;]", raw.rstrip("\n").translate(_BLANKS), maxsplit=1)
         key, equals, value = line.partition("=")
         if not line.strip():
@@ -71,7 +77,7 @@ def dump(sections: Iterable[Section]) -> str:
 
 def edit(text: str, changes: Iterable[tuple[Section, Mapping[str, object]]]) -> str:
     """Set keys of sections parsed from `text`, and leave every other character alone."""
-    lines = _LINE.findall(text)
+    lines = split_lines(text)
     for section, values in changes:
         for key, value in values.items():
             if key in section.lines:

@@ -1,5 +1,7 @@
 """Whether a .weights file fits a network and, if not, why. The size is the only clue it gives."""
 
+import math
+
 import numpy as np
 
 from harness.causes import Cause, Difference
@@ -9,6 +11,7 @@ from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.formats.weights import WeightsFile
 
+_MOST_CHANNELS = 16  # beyond this, a size that fits is more likely chance than an image
 _IMPOSTORS = {
     b"<": "an HTML page",
     b"version https:": "a Git LFS pointer",
@@ -50,9 +53,16 @@ def misfit(file: WeightsFile, net: Network) -> Difference | None:
     sizes = f"{file.path}: expected {wanted + header.size:,} bytes for {net.file}, found "
     sizes += f"{file.size:,}"
     cause = Cause.LONG_FILE if payload > wanted else Cause.SHORT_FILE
-    if classes := _fitting_classes(net, payload):
+    classes = _fitting_classes(net, payload)
+    channels = _fitting_channels(net, payload)
+    if channels and not classes:
+        message = f"{sizes}. It would fit channels={channels}, not {net.shape[0]}."
+        return Difference(cause, first, message, f"Set channels={channels} in [net].")
+    if classes:
         message = f"{sizes}. It would fit classes={classes}, not {net.classes}."
         fix = f"Set classes={classes} in each head, and the filters before it to match."
+        if channels:
+            fix += f" Or set channels={channels} in [net], which fits too."
         return Difference(cause, net.heads[0].sources[0], message, fix)
     if 2 * payload == wanted:
         message = f"{sizes}: two bytes a value, so it holds half-precision numbers."
@@ -84,6 +94,19 @@ def _fitting_classes(net: Network, payload: int) -> int | None:
         return None
     more, rest = divmod(payload - 4 * net.floats, per_class)
     return net.classes + more if not rest and net.classes + more > 0 else None
+
+
+def _fitting_channels(net: Network, payload: int) -> int | None:
+    """How many channels an image would need for the first kernel to make up the difference."""
+    if not net.weighted:
+        return None
+    kernel = net.weighted[0].arrays.get("kernel", ())
+    if len(kernel) != 4 or kernel[1] != net.shape[0]:
+        return None
+    per_channel = 4 * math.prod(kernel) // net.shape[0]
+    more, rest = divmod(payload - 4 * net.floats, per_channel)
+    channels = net.shape[0] + more
+    return channels if not rest and 0 < channels <= _MOST_CHANNELS else None
 
 
 def unusable(file: WeightsFile, net: Network | None) -> Difference | None:

@@ -76,6 +76,12 @@ _YOLO = {
     "beta_nms": _real(0.6),
 }
 
+# The keys of [net] that affect inference.
+NET = {
+    **dict.fromkeys(("channels", "height", "width"), _count(None)),
+    "letter_box": Key(0, (A, H)),
+}
+
 KINDS: dict[str, Kind] = {
     "convolutional": Kind(
         shapes.convolutional,
@@ -171,7 +177,7 @@ KINDS: dict[str, Kind] = {
         },
         "soft",
     ),
-    "cost": Kind(shapes.same, DARKNETS),
+    "cost": Kind(shapes.same, ALL),
     "yolo": Kind(shapes.anchored, ALL, _YOLO | {"new_coords": Key(0, NEWER)}),
     # hank-ai's darknet runs the next two, but then reports no boxes for them.
     "Gaussian_yolo": Kind(
@@ -205,3 +211,12 @@ REFUSED = {
         ("contrastive", "iseg", "implicit", "empty", "silence"), "this layer is not supported"
     ),
 }
+
+
+def matters(layer: Layer, name: str) -> bool:
+    """Whether the layer would compute something else without the key `name`."""
+    key = KINDS[layer.kind].keys.get(name)
+    if key is None or name not in layer.section.values:
+        return False
+    without = layer["stride"] if name in ("stride_x", "stride_y") else key.default
+    return bool(layer[name] != without)

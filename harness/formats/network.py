@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +11,12 @@ from pathlib import Path
 from harness.errors import BadInput
 from harness.files import StrPath, existing
 from harness.formats import cfg, options
-from harness.formats.kinds import KINDS, REFUSED, Key
+from harness.formats.kinds import KINDS, NET, REFUSED
 from harness.formats.layer import IMAGE, Layer, Shape, dims
 
 MAX_TENSOR = 2**30  # values; darknet counts them in an int
 MAX_TOTAL = 2**32  # values in all weights and outputs
 _SMALL = 224  # pixels a side
-_NET = dict.fromkeys(("channels", "height", "width"), Key(None, least=1))
 _ALIASES = {kind.alias: name for name, kind in KINDS.items() if kind.alias}
 
 
@@ -27,6 +27,7 @@ class Network:
     section: cfg.Section  # [net]
     shape: Shape  # of the input
     layers: list[Layer]
+    letter_box: bool  # whether the cfg asks to pad an image to the input's shape, not stretch it
 
     @cached_property
     def weighted(self) -> list[Layer]:
@@ -76,7 +77,7 @@ def parse_network(text: str, file: str = "cfg") -> Network:
         found = f"[{sections[0].name}] first" if len(sections) > 1 else "no layers"
         raise BadInput(f"{file}: expected [net] and then layers, found {found}. Is this a cfg?")
     layers = [_layer(index, section, file) for index, section in enumerate(sections[1:])]
-    size = options.read(sections[0], _NET, file, "[net]")
+    size = options.read(sections[0], NET, file, "[net]")
     if missing := [key for key, value in size.items() if value is None]:
         raise BadInput(f"{file}, line {sections[0].line}: [net] has no {missing[0]}. Add it.")
     shape = size["channels"], size["height"], size["width"]
@@ -92,7 +93,7 @@ def parse_network(text: str, file: str = "cfg") -> Network:
         layer.start, start = start, start + layer.floats
         total += layer.floats + math.prod(layer.shape)
         layer.require(total <= MAX_TOTAL, "", f"the network is past {MAX_TOTAL:,} values here.")
-    return Network(file, text, sections[0], shape, layers)
+    return Network(file, text, sections[0], shape, layers, bool(size["letter_box"]))
 
 
 def smaller(net: Network) -> Network:
@@ -149,13 +150,32 @@ def _connect(layer: Layer, layers: list[Layer], image: Shape) -> None:
         layer.options["owner"], layer.arrays = owner.index, {}
     if layer.options.get("tree"):
         _read_tree(layer)
+    if layer.options.get("new_coords") and layer.index:
+        _require_sigmoid(layer, layers[layer.index - 1])
+
+
+def _require_sigmoid(head: Layer, feeder: Layer) -> None:
+    """Without one, two negative outputs multiply into a high score in nearly every cell."""
+    activation = feeder.options.get("activation")
+    feeder.require(
+        feeder.kind != "convolutional" or activation not in ("linear", "leaky"),
+        "activation",
+        f"expected activation=logistic, found {activation}. With new_coords=1 (line "
+        f"{head.line('new_coords')}) [yolo] applies no sigmoid of its own. Write "
+        "activation=logistic, or remove new_coords if the model decodes as YOLOv3 does.",
+    )
+
+
+def named_file(cfg_file: str, name: str) -> Path:
+    """Where a file that a cfg names lies. Darknet is usually run beside the cfg, or above it."""
+    folder = Path(cfg_file).parent
+    places = [base / name for base in (Path(), folder, folder.parent)]
+    return next(filter(os.path.isfile, places), places[0])
 
 
 def _read_tree(layer: Layer) -> None:
     """Mirrors tree.c:read_tree: a softmax group ends wherever the parent changes."""
-    folder = Path(layer.file).parent
-    places = [base / layer["tree"] for base in (Path(), folder, folder.parent)]
-    path = next((p for p in places if p.is_file()), places[0])
+    path = named_file(layer.file, layer["tree"])
     data = existing(path, f"the class tree of {layer.place('tree')}", cfg.MAX_BYTES).read_bytes()
     parents = [line.split()[-1] for line in data.splitlines() if line.strip()]
     layer.require(

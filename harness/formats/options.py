@@ -13,6 +13,15 @@ _NUMBER = {
     float: re.compile(r"[-+]?([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?"),
 }
 _OTHER_NAMES = {"silu": "swish", "sigmoid": "logistic", "leakyrelu": "leaky", "none": "linear"}
+# Names that resemble one of darknet's activations, but mean another function.
+_LACKING = {
+    "hswish": "hard swish",
+    "hardswish": "hard swish",
+    "hsigmoid": "hard sigmoid",
+    "hardsigmoid": "hard sigmoid",
+    "hlogistic": "hard sigmoid",
+    "hardlogistic": "hard sigmoid",
+}
 # Real keys that only look like slips of the hand.
 _LOOKALIKES = {"dontsave", "max", "pad", "padding", "rescore", "resize", "scales"}
 
@@ -33,7 +42,7 @@ def read(section: Section, keys: dict[str, Key], file: str, label: str) -> dict[
             continue
         key = keys[name]
         try:
-            options[name] = _value(name, key, text, section.comments.get(name))
+            options[name] = typed(name, key, text, section.comments.get(name))
         except ValueError as error:
             raise BadInput(f"{place}: {error}") from None
         if not key.forks and options[name] != key.default:
@@ -41,7 +50,8 @@ def read(section: Section, keys: dict[str, Key], file: str, label: str) -> dict[
     return options
 
 
-def _value(name: str, key: Key, text: str, comment: str | None) -> Any:
+def typed(name: str, key: Key, text: str, comment: str | None = None) -> Any:
+    """The value that `text` spells. `comment` is what follows it on its line."""
     is_list = bool(get_args(key.type))
     if comment is not None and (key.type is str or (is_list and "," in comment)):
         raise ValueError(
@@ -50,17 +60,29 @@ def _value(name: str, key: Key, text: str, comment: str | None) -> Any:
         )
     if key.type is str:
         if key.choices and text not in key.choices:
-            meant = _OTHER_NAMES.get(text.lower()) or nearest(text, list(key.choices), 0.6)
-            advice = meant if meant in key.choices else "one of " + ", ".join(key.choices)
-            raise ValueError(
-                f"darknet does not know {name}={text}, and would silently use "
-                f"{'relu' if name == 'activation' else key.default}. Write {advice}."
-            )
+            raise ValueError(_unknown_choice(name, key, text))
         return text
-    if is_list:
-        items = (text.removesuffix(",") if name == "anchors" else text).split(",")
-        return tuple(_number(name, get_args(key.type)[0], key.least, item) for item in items)
-    return _number(name, key.type, key.least, text)
+    if not is_list:
+        return _number(name, key.type, key.least, text)
+    if text.endswith(",") and name != "anchors":
+        raise ValueError(
+            f"darknet reads the comma at the end of {name} as one more entry, a 0. Remove it."
+        )
+    items = text.removesuffix(",").split(",")
+    return tuple(_number(name, get_args(key.type)[0], key.least, item) for item in items)
+
+
+def _unknown_choice(name: str, key: Key, text: str) -> str:
+    fallback = "relu" if name == "activation" else key.default
+    problem = f"darknet does not know {name}={text}, and would silently use {fallback}."
+    if lacking := _LACKING.get(re.sub("[-_]", "", text.lower())):
+        return (
+            f"{problem} That is {lacking}, which no darknet has. `export` builds it from other "
+            "layers: give it the PyTorch model instead of this cfg."
+        )
+    meant = _OTHER_NAMES.get(text.lower()) or nearest(text, list(key.choices), 0.6)
+    advice = meant if meant in key.choices else "one of " + ", ".join(key.choices)
+    return f"{problem} Write {advice}."
 
 
 def _number(name: str, kind: type, least: int | None, text: str) -> Any:

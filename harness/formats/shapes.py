@@ -165,14 +165,19 @@ def entries(head: Layer) -> int:
 
 
 def anchored(layer: Layer) -> Shape:
-    num, anchors = layer["num"], layer["anchors"]
-    layer.require(
-        len(anchors) == 2 * num,
-        "anchors",
-        f"expected {2 * num} numbers in anchors for num={num}, found {len(anchors)}.",
-    )
+    num = layer["num"]
     mask = layer.options["mask"] = layer.options.get("mask") or tuple(range(num))
     layer.require(min(mask) >= 0 and max(mask) < num, "mask", f"expected a mask below num={num}.")
+    given = len(layer["anchors"])
+    layer.require(
+        given % 2 == 0 and given >= 2 * (max(mask) + 1),
+        "anchors",
+        f"expected {2 * num} numbers in anchors for num={num}, found {given}. "
+        "Write a width and a height for each anchor.",
+    )
+    # Anchors past num, and places past the last anchor, take no part in inference.
+    layer.options["anchors"] = layer["anchors"][: 2 * num]
+    layer.options["num"] = len(layer["anchors"]) // 2
     wanted, found = len(mask) * entries(layer), layer.inputs[0][0]
     layer.require(
         wanted == found,

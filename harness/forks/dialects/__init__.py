@@ -1,0 +1,1 @@
+"""Each fork's cfg parser, as far as it can part from ours."""
