@@ -18,7 +18,8 @@ from harness.errors import EngineError
 from harness.forks.fork import Fork
 from harness.forks.tidy import tidied
 from harness.formats import cfg
-from harness.formats.network import Network, named_file
+from harness.formats.layer import Layer
+from harness.formats.network import Network
 from harness.images import to_input
 
 CFG, WEIGHTS, DATA, LIST = "net.cfg", "net.weights", "cfg/coco.data", "images.txt"
@@ -84,21 +85,22 @@ class Job:
         sections = cfg.parse(text, self.net.file)[1:]
         changes = []
         for layer, section in zip(self.net.layers, sections, strict=True):
-            values = self._stage_named_files(layer.index, section)
+            values = self._stage_named_files(layer, section)
             if fork.score_floor(layer) > self.threshold:
                 values["thresh"] = "0"
             changes.append((section, values))
         return cfg.edit(text, changes)
 
-    def _stage_named_files(self, index: int, section: cfg.Section) -> dict[str, str]:
-        """Copy the files that a section names, since a container sees only this folder."""
-        copies = {}
-        for key in ("tree", "map"):
-            file = named_file(self.net.file, section.values.get(key, ""))
-            if os.path.isfile(file):
-                copies[key] = f"{index}.{key}"
-                shutil.copyfile(file, self.folder / copies[key])
-        return copies
+    def _stage_named_files(self, layer: Layer, section: cfg.Section) -> dict[str, str]:
+        """New names for the files that a section names, since a container sees only this folder."""
+        names = {}
+        if tree := layer.options.get("tree_file"):
+            names["tree"] = f"{layer.index}.tree"
+            shutil.copyfile(tree, self.folder / names["tree"])
+        if layer.is_head and "map" in section.values:
+            names["map"] = "empty.map"  # detection opens it, but does not use it
+            (self.folder / names["map"]).touch()
+        return names
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,39 @@ def _opencv(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
         yield "softmax", "leaves class scores raw without softmax=1"
     if layer.kind == "softmax" and layer.shape[1:] != (1, 1):
         yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
+    if any(i >= 0 and net.layers[i].is_head for i in layer.sources) and layer.kind != "cost":
+        yield "", "cannot treat a head's output, which it has decoded, as an image"
+    if layer.kind == "route" and layer["groups"] > 1 and len(layer.sources) > 1:
+        yield "groups", "takes a group only from a single layer"
+    if layer.kind == "crop" and not layer["noadjust"]:
+        yield "noadjust", "crops only with noadjust=1"
+    if layer.kind in ("crop", "connected") and _opencv_lost_the_size(net, layer):
+        yield "", "loses track of the map's size at the route or scale_channels before this layer"
+    if layer.kind == "connected":
+        yield from _opencv_connected(net, layer)
+
+
+def _opencv_lost_the_size(net: Network, layer: Layer) -> bool:
+    """Its reader carries the size from each section to the next, whatever a layer really reads."""
+    for earlier in reversed(net.layers[1 : layer.index]):
+        if earlier.kind in ("avgpool", "connected"):
+            return False
+        jumps = earlier.shape[1:] != net.layers[earlier.index - 1].shape[1:]
+        if earlier.kind in ("route", "scale_channels") and jumps:
+            return True
+    return False
+
+
+def _opencv_connected(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer["batch_normalize"]:
+        yield "batch_normalize", "reads this layer's batch norm in a convolution's order"
+    if layer.index == 0:
+        return
+    _, height, width = layer.inputs[0]
+    if height == 1 < width:
+        yield "", "miscounts the inputs from a map that is one row high"
+    if height > 1 and any(x.kind == "route" for x in net.readers[layer.sources[0]]):
+        yield "", "miscounts the channels of this layer's input when a route reads it too"
 
 
 def _alexeyab(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
@@ -118,7 +151,7 @@ HANK = Fork(
     names_reader=NamesReader(counts_lines=True),
     build=Build(
         without_avx="`cmake -DENABLE_SSE_AND_AVX=OFF`",
-        without_fast_math="`cmake -DCMAKE_BUILD_TYPE=RelWithDebInfo`",
+        without_fast_math="`cmake -DCMAKE_CXX_FLAGS=-mrecip=none`",
     ),
     writes_json=True,
     permutes_region=True,

@@ -1,6 +1,7 @@
 """Read a cfg as a fork's parser does, and object wherever that is not what we read."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -16,31 +17,30 @@ Lines = dict[int, str]  # by number, each without its LF
 
 
 def objections(net: Network, fork: Fork) -> list[Objection]:
-    """At most one for a line, in the order of lines.
+    """In the order of lines.
 
     What the fork cannot run however it is spelled is left to `support.misreadings`.
     """
-    lines = {
-        number: line.removesuffix("\n") for number, line in enumerate(cfg.split_lines(net.text), 1)
-    }
-    found = _in_lines(net, fork, lines)
-    # A BOM or a CR upsets many lines at once. Those are its effects, and it is the cause.
-    plain = {number: line.removesuffix("\r") for number, line in lines.items()}
-    plain[1] = plain[1].removeprefix(cfg.BOM)
-    if plain == lines:
-        return found
-    remaining = _in_lines(net, fork, plain)
-    upset = sorted({x.line for x in found} - {x.line for x in remaining})
+    # A BOM or a CR upsets many lines at once. It is named as the cause, without its effects.
+    numbered = enumerate(cfg.split_lines(net.text.removeprefix(cfg.BOM)), 1)
+    lines = {number: line.removesuffix("\n") for number, line in numbered}
+    without_cr = {number: line.removesuffix("\r") for number, line in lines.items()}
+    found = _in_lines(net, fork, without_cr)
     causes = []
-    if lines[1].startswith(cfg.BOM) and found and found[0].line == 1:
+    if net.text.startswith(cfg.BOM) and _trips_on_bom(fork.dialect, lines[1]):
         fix = "Save the file as UTF-8 without a BOM."
         causes.append(Objection(1, "stops at the byte order mark", fix, repairs.drop_bom))
-    ending_in_cr = [number for number in upset if fork.dialect.keeps_cr and "\r" in lines[number]]
     if line := _lone_cr(net.text, fork.dialect):
         causes.append(_line_ends(line, "does not take a CR alone for the end of a line"))
-    elif ending_in_cr:
-        causes.append(_line_ends(ending_in_cr[0], "takes the CR of a CRLF for part of the line"))
-    return sorted(causes + remaining, key=lambda objection: objection.line)
+    elif fork.dialect.keeps_cr and lines != without_cr:
+        upset = {x.line for x in _in_lines(net, fork, lines)} - {x.line for x in found}
+        if upset:
+            causes.append(_line_ends(min(upset), "takes the CR of a CRLF for part of the line"))
+    return sorted(causes + found, key=lambda objection: objection.line)
+
+
+def _trips_on_bom(dialect: Dialect, first_line: str) -> bool:
+    return dialect.read_line(cfg.BOM + first_line, 1) != dialect.read_line(first_line, 1)
 
 
 def _lone_cr(text: str, dialect: Dialect) -> int | None:
@@ -56,8 +56,11 @@ def _line_ends(line: int, what: str) -> Objection:
 
 
 def _in_lines(net: Network, fork: Fork, lines: Lines) -> list[Objection]:
+    """At most one for a line."""
     found = [
-        Objection(number, "stops at this line before [net]", "Start it with #.", repairs.comment_out)
+        Objection(
+            number, "stops at this line before [net]", "Start it with #.", repairs.comment_out
+        )
         for number in range(1, net.section.line)
         if fork.dialect.read_line(lines[number], number)
     ]
@@ -77,13 +80,13 @@ def _in_section(net: Network, layer: Layer | None, fork: Fork, lines: Lines) -> 
     dialect = fork.dialect
     tokens = {number: dialect.read_line(line, number) for number, line in lines.items()}
     entries = [token for token in tokens.values() if isinstance(token, Entry)]
+    # Of a repeated key, the entry that comes last here is kept.
     by_rank = entries if dialect.repeats is Repeats.LAST_WINS else entries[::-1]
     reading = Reading(net, layer, {entry.key: entry for entry in by_rank})
     found = list(_headers(reading, dialect, tokens))
-    misread = list(_values(reading, fork))
     if dialect.repeats is Repeats.FATAL:
-        misread = [*_repeats(reading, entries), *misread]
-    found += misread
+        found += _repeats(reading, entries)
+    found += _values(reading, fork)
     for rule in dialect.rules:
         found += rule(reading)
     return found
@@ -104,9 +107,10 @@ def _headers(
 
 
 def _repeats(reading: Reading, entries: list[Entry]) -> Iterator[Objection]:
+    counts = Counter(entry.key for entry in entries)
     for entry in entries:
         kept = reading.section.lines.get(entry.key, reading.line(entry.key))
-        if entry.line != kept and sum(other.key == entry.key for other in entries) > 1:
+        if entry.line != kept and counts[entry.key] > 1:
             what = f"stops at a second {entry.key[:40]}, beside that of line {kept}"
             yield Objection(entry.line, what, "Remove one of them.", repairs.comment_out)
 

@@ -1,4 +1,4 @@
-"""Edits to one line of a cfg. Each takes the line with its line end, and returns what replaces it."""
+"""Edits to one line of a cfg. Each takes the line with its end, and returns what replaces it."""
 
 import re
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """What each fork's parsers make of the bytes of a cfg and a names file."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
@@ -14,16 +15,17 @@ _LONGEST_NAME = 1024
 
 def cfg_objections(net: Network, fork: Fork) -> list[Difference]:
     """Each line at which `fork` stops, or which it reads otherwise than we do."""
+    starts = [layer.section.line for layer in net.layers]
     found = []
     for objection in objections(net, fork):
-        above = [layer for layer in net.layers if layer.section.line <= objection.line]
+        index = bisect_right(starts, objection.line) - 1
         place = f"{net.file}, line {objection.line}"
-        index = None
-        if above:
-            place += f", {above[-1]}"
-            index = above[-1].index
+        if index >= 0:
+            place += f", {net.layers[index]}"
         message = f"{place}: {fork.title} {objection.what}."
-        found.append(Difference(Cause.CFG_TEXT, index, message, objection.fix))
+        found.append(
+            Difference(Cause.CFG_TEXT, index if index >= 0 else None, message, objection.fix)
+        )
     return found
 
 

@@ -154,7 +154,9 @@ KINDS: dict[str, Kind] = {
     ),
     "reorg3d": Kind(shapes.reorg, (A, H), {"stride": _count(1), **_unmodelled("reverse")}),
     "crop": Kind(
-        shapes.crop, (P, A), {"crop_height": _count(1), "crop_width": _count(1), "noadjust": Key(0)}
+        shapes.crop,
+        (P, A, CV),
+        {"crop_height": _count(1), "crop_width": _count(1), "noadjust": Key(0)},
     ),
     "dropout": Kind(shapes.same, ALL),
     "activation": Kind(shapes.same, (P, A), _activation("linear")),

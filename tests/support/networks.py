@@ -20,6 +20,12 @@ def head(filters, activation="linear"):
     return conv(filters, 1, activation, "")
 
 
+def meaning(net):
+    """All that a network computes with, apart from how its cfg is written."""
+    layers = [(layer.kind, layer.sources, layer.shape, layer.options) for layer in net.layers]
+    return net.shape, net.letter_box, layers
+
+
 def _activations(fork):
     # A staircase jumps on a rounding error, so it is tested on its own.
     names = [name for name, forks in ACTIVATIONS.items() if fork in forks and name != "stair"]

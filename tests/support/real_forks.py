@@ -18,7 +18,7 @@ from harness.engines.job import CFG, DATA, WEIGHTS, Job
 from harness.engines.records import CANDIDATES, END, PRINTED, prefetched
 from harness.forks.portability import portability
 from harness.forks.support import misreadings
-from harness.forks.text import cfg_objections
+from harness.forks.text import cfg_objections, names_objections
 from harness.forks.tidy import tidied
 from harness.formats import cfg
 from harness.formats.network import parse_network, read_network
@@ -28,13 +28,15 @@ from harness.images import to_input
 from harness.reference.boxes import decode, joined
 from harness.reference.module import Darknet
 from harness.verify.compare import layer_error
-from tests.support.untidy import untidy_cfgs
+from tests.support.common import ROOT
+from tests.support.untidy import NAMES, untidy_cfgs
 
 TOLERANCE = 2e-3
 BOXES = 12  # that the threshold lets through
 THINNER = 8  # times fewer filters
+SWISH_INPUTS = (-30, -88, -90)  # the lowest, either side of the margin and of the fault
 
-# Where we object though the fork may get away with it, by the start of what we say it does.
+# Objections that stand though a run may get away with it, each with the reason.
 STRICTER = {
     "finds [0-9]+ entries in anchors": "It writes past a buffer. What that hits depends on malloc.",
     "takes inputs for": "A GPU build copies that many values of the image.",
@@ -64,6 +66,7 @@ def thin(net):
     return net
 
 
+@cache
 def published(shared):
     """Every cfg that we read, by its name."""
     nets = {}
@@ -73,8 +76,41 @@ def published(shared):
     return nets
 
 
+@cache
 def untidy():
     return {name: parse_network(text) for name, text in untidy_cfgs().items()}
+
+
+def network(body, width=16, height=16):
+    """`body` has spaces where a cfg has line ends."""
+    text = f"[net] width={width} height={height} channels=3 {body}"
+    return parse_network("\n".join(text.split()) + "\n")
+
+
+def pools():
+    """Either side of each condition under which an AVX build goes wrong."""
+    windows = [
+        (3, 1, 2),
+        (5, 1, 4),
+        (2, 1, 1),
+        (2, 1, 2),
+        (3, 1, 0),
+        (2, 2, 1),
+        (2, 2, 2),
+        (3, 2, 2),
+    ]
+    nets = {}
+    for size, stride, padding in windows:
+        keys = f"size={size} stride={stride} padding={padding}"
+        for width in (7, 8, 9, 10, 11, 12, 13, 24):
+            nets[f"{keys} on {width}"] = network(f"[maxpool] {keys} [avgpool]", width, 8)
+    return nets
+
+
+def swish_down_to(lowest):
+    """Layer 1 is a swish whose input runs from `lowest` to 0."""
+    scaled = f"[upsample] stride=1 scale={lowest / 2}"
+    return network(f"{scaled} [shortcut] from=0 activation=swish [avgpool]")
 
 
 def _seeded_params(net):
@@ -173,7 +209,7 @@ def tidy_copy(net, fork):
 
 
 def with_tidy_copies(nets, fork):
-    """The copies that differ from each other and from `nets` are added, under names of their own."""
+    """`nets`, and each tidy copy that is new, under a name of its own."""
     cases = dict(nets)
     texts = {net.text for net in nets.values()}
     for name, net in nets.items():
@@ -184,19 +220,28 @@ def with_tidy_copies(nets, fork):
     return cases
 
 
-def disagreement(obstacles, ran):
+def _disagreement(obstacles, ran):
     """How our prediction departs from a run, if it does."""
     if not obstacles:
         return None if ran else "It failed, and we claim it."
-    certain = [x for x in obstacles if not any(re.search(start, x.message) for start in STRICTER)]
+    certain = [x for x in obstacles if not any(re.search(what, x.message) for what in STRICTER)]
     return f"It ran, but we say: {certain[0]}" if certain and ran else None
 
 
 def disagreements(cases, fork, ran):
-    """`ran` tells from a case's name and network whether the fork computed it."""
+    """`ran` tells from a network whether the fork computed it."""
     found = {
-        name: disagreement(portability(net).obstacles[fork], ran(name, net))
+        name: _disagreement(portability(net).obstacles[fork], ran(net))
         for name, net in cases.items()
+    }
+    return {name: problem for name, problem in found.items() if problem}
+
+
+def names_disagreements(fork, ran):
+    """`ran` tells from a names file's bytes whether its labels were ours."""
+    found = {
+        name: _disagreement(names_objections("a.names", data, fork), ran(data))
+        for name, data in NAMES.items()
     }
     return {name: problem for name, problem in found.items() if problem}
 
@@ -208,7 +253,7 @@ def labels_are_ours(binary, fork, data):
     """
     ours = [line.strip() for line in data.decode("utf-8-sig").splitlines() if line.strip()]
     body = "[convolutional] filters=8 size=32 stride=32 activation=linear [yolo] classes=3"
-    net = parse_network(f"[net] width=32 height=32 channels=3 {body} anchors=9,9".replace(" ", "\n"))
+    net = network(f"{body} anchors=9,9", 32, 32)
     params = _seeded_params(net)
     params[0].arrays["kernel"][:] = 0
     params[0].arrays["bias"][:] = 0, 0, 0, 0, 20, 2.2, 1.39, 0.85  # 90%, 80% and 70%
@@ -216,7 +261,7 @@ def labels_are_ours(binary, fork, data):
         job = Job(Path(name), net, timeout=60)
         with open(job.folder / WEIGHTS, "wb") as file:
             write_weights(file, net.weighted, params)
-        job.add_image(np.zeros((32, 32, 3), np.uint8))
+        job.add_image(np.zeros((480, 640, 3), np.uint8))  # its height picks the glyphs
         job.stage(fork)
         _link_glyphs(job.folder)
         (job.folder / "net.names").write_bytes(data)
@@ -225,7 +270,23 @@ def labels_are_ours(binary, fork, data):
         done = subprocess.run(command, cwd=name, capture_output=True, input=b"", timeout=60)
     printed = done.stdout.decode(errors="replace")
     patterns = [
-        rf"(?m)^[ \t]*{re.escape(label)}[ \t]*(: {percent}%|\tc={percent}\.)"
+        rf"(?m)^[ \t]*{re.escape(label)}[ \t]*(: |\tc=){percent}[.%]"
         for label, percent in zip(ours, (90, 80, 70), strict=True)
     ]
     return done.returncode == 0 and all(re.search(pattern, printed) for pattern in patterns)
+
+
+def _record_file(fork):
+    return ROOT / "tests/fixtures" / fork.name / "readings.txt"
+
+
+def write_record(fork, rows):
+    """A line for each file: its hash, whether the fork computed what we do, and its name."""
+    lines = [f"{digest(data)} {'yes' if ran else 'no'} {name}\n" for data, ran, name in rows]
+    _record_file(fork).write_text("".join(lines))
+
+
+def read_record(fork):
+    """By hash. A file that is not in it needs scripts/record_readings.py to be run again."""
+    rows = (line.split() for line in _record_file(fork).read_text().splitlines())
+    return {row[0]: row[1] == "yes" for row in rows}

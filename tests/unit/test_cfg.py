@@ -1,18 +1,23 @@
 import contextlib
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import BadInput
+from harness.forks.known import FORKS
 from harness.forks.support import able_forks
-from harness.forks.tidy import clean_cfg
+from harness.forks.text import cfg_objections
+from harness.forks.tidy import tidied
 from harness.formats import cfg
+from harness.formats.fit import misfit
 from harness.formats.kinds import ALL, KINDS
 from harness.formats.names import read_names
 from harness.formats.network import parse_network, read_network
+from harness.formats.weights import HEADER, WeightsFile
 from tests.support.common import CFG, cfg_file, converted
-from tests.support.networks import conv, fixed, random_network
+from tests.support.networks import conv, fixed, meaning
 
 TEXT = CFG.read_text()
 AS_SAVED = {
@@ -31,7 +36,7 @@ def test_case_11_as_editors_save_them(here, save):
     (here / "a.cfg").write_bytes(save("# réseau\n" + text))
     (here / "a.names").write_bytes(save("café\ntraffic light\n猫\n"))
     assert converted(cfg="a.cfg") == converted()
-    assert clean_cfg(read_network("a.cfg"), "pjreddie") == clean_cfg(read_network(CFG), "pjreddie")
+    assert meaning(read_network("a.cfg")) == meaning(read_network(CFG))
     assert read_names("a.names", 3) == ["café", "traffic light", "猫"]
 
 
@@ -56,6 +61,7 @@ def test_other_encodings(here):
         ("[maxpool]", "[MaxPool]", r"Write \[maxpool\]"),
         ("[maxpool]", "[lstm]", "recurrent"),
         ("from=-3", "from=-30", "not an earlier layer"),
+        ("from=-3", "from=-3,", "comma at the end of from"),
         ("classes=3", "classes=4", "filters=18"),
         ("[maxpool]", "[dropout]\n" * 5001, "at most 5000 layers"),
     ],
@@ -64,6 +70,44 @@ def test_other_encodings(here):
 def test_what_darknet_would_misread_is_refused(old, new, message):
     with pytest.raises(BadInput, match=message):
         parse_network(TEXT.replace(old, new, 1))
+
+
+@pytest.mark.parametrize("name", ["h_swish", "hswish", "hard_swish", "Hardswish", "hard-sigmoid"])
+def test_a_hard_activation_is_not_taken_for_the_soft_one(name):
+    with pytest.raises(BadInput, match=r"That is hard s\w+, which no darknet has. `export` builds"):
+        parse_network(TEXT.replace("=leaky", f"={name}", 1))
+
+
+def test_new_coords_after_a_linear_convolution_is_refused_with_its_line():
+    text = TEXT + "new_coords=1\n"
+    with pytest.raises(BadInput, match="Write activation=logistic") as refusal:
+        parse_network(text)
+    lines = text.splitlines()
+    lines[int(re.search(r"line (\d+)", str(refusal.value))[1]) - 1] = "activation=logistic"
+    assert parse_network("\n".join(lines)).heads[-1]["new_coords"] == 1
+
+
+@pytest.mark.parametrize(("old", "new"), [("num=4", "num=6"), ("72,72", "72,72, 90,90")])
+def test_anchors_that_no_mask_picks_change_nothing(old, new):
+    assert meaning(parse_network(TEXT.replace(old, new))) == meaning(parse_network(TEXT))
+
+
+def test_an_anchor_that_a_mask_picks_must_be_there():
+    with pytest.raises(BadInput, match="expected 8 numbers in anchors for num=4, found 6"):
+        parse_network(TEXT.replace(", 72,72", ""))
+
+
+def test_grey_weights_are_said_to_fit_one_channel(here):
+    grey = TEXT.replace("channels=3", "channels=1")
+    (here / "grey.weights").write_bytes(HEADER + bytes(4 * parse_network(grey).floats))
+    file = WeightsFile(here / "grey.weights")
+    assert misfit(file, parse_network(TEXT)).fix == "Set channels=1 in [net]."
+    assert misfit(file, parse_network(grey)) is None
+
+
+def test_letter_box_is_read():
+    assert parse_network(TEXT).letter_box is False
+    assert parse_network(TEXT.replace("[net]", "[net]\nletter_box=1")).letter_box is True
 
 
 def test_forks_are_known(here):
@@ -101,14 +145,6 @@ def test_text_round_trip_and_edit(sections, key, value):
     ]
 
 
-@given(random_network(), st.sampled_from(ALL))
-def test_the_clean_copy_means_the_same(network, fork):
-    body, width, height = network
-    net = parse_network(f"[net] width={width} height={height} channels=3 {body}".replace(" ", "\n"))
-    again = parse_network(clean_cfg(net, fork))
-    assert [(x.shape, x.arrays) for x in again.layers] == [(x.shape, x.arrays) for x in net.layers]
-
-
 values = st.sampled_from(
     ["0", "-1", "1", "2", "7", "99999999999", "1e9", "nan", ",", "1,", "-0.5", "x"]
 )
@@ -132,4 +168,5 @@ def test_a_damaged_cfg_is_read_or_refused(body, damage):
     with contextlib.suppress(BadInput):
         net = parse_network("\n".join(text))
         assert all(min(layer.shape) > 0 for layer in net.layers)
-        assert all(clean_cfg(net, fork.name) for fork in able_forks(net))
+        tidy = parse_network(tidied(net, list(FORKS.values())))
+        assert not any(cfg_objections(tidy, fork) for fork in FORKS.values())

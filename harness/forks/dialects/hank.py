@@ -77,7 +77,16 @@ _CHOICES = {
     "type": ("sse", "masked", "smooth", "l1", "seg", "wgan"),
 }
 _WORDS = {"activation", "weights_type", "weights_normalization", "nms_kind", "tree", "map"}
-_LISTS = {"layers", "from", "mask", "anchors", "steps", "scales", "seq_scales", "counters_per_class"}
+_LISTS = {
+    "layers",
+    "from",
+    "mask",
+    "anchors",
+    "steps",
+    "scales",
+    "seq_scales",
+    "counters_per_class",
+}
 
 
 def _read_line(line: str, number: int) -> Header | Entry | None:

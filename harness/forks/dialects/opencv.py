@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, dict[str, object]] = {
     "connected": {"activation": "linear"},
     "maxpool": {"size": 2, "stride": 2},
     "upsample": {"stride": 1},
+    "crop": {"crop_height": None, "crop_width": None},
     "reorg": {"stride": 2},
     "yolo": {"classes": None, "num": None, "mask": None},
     "region": {"classes": None, "num": None},
@@ -61,11 +62,19 @@ def _no_keys_of_its_own(reading: Reading) -> Iterator[Objection]:
             yield reading.remove(key, f"acts on {key}, which changes nothing in darknet here")
 
 
+def _one_thresh(reading: Reading) -> Iterator[Objection]:
+    """It gives no score below a head's thresh, so we must both see the same one."""
+    if not reading.layer or not reading.layer.is_head or "thresh" not in reading.entries:
+        return
+    if reading.line("thresh") != reading.section.lines.get("thresh"):
+        yield reading.remove("thresh", "takes its lowest score from this stray thresh")
+
+
 def _switches_are_one(reading: Reading) -> Iterator[Objection]:
     layer = reading.layer
-    for key in ("batch_normalize", "softmax"):
+    for key in ("batch_normalize", "softmax", "new_coords"):
         if layer and layer.options.get(key, 0) > 1:
-            yield reading.write(key, 1, f"takes any {key} but 1 for 0")
+            yield reading.write(key, 1, f"switches {key} on only for a value of 1")
 
 
 def _num_counts_the_anchors(reading: Reading) -> Iterator[Objection]:
@@ -86,7 +95,13 @@ DIALECT = Dialect(
     leading_number,
     _read_list,
     Repeats.LAST_WINS,
-    (_no_stray_activation, _no_keys_of_its_own, _switches_are_one, _num_counts_the_anchors),
+    (
+        _no_stray_activation,
+        _no_keys_of_its_own,
+        _one_thresh,
+        _switches_are_one,
+        _num_counts_the_anchors,
+    ),
     knows_aliases=False,
     defaults=_DEFAULTS,
 )

@@ -1,6 +1,7 @@
 """Rules that the parsers of several darknets share."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 
 from harness.forks.dialect import Objection, Reading, Rule
@@ -22,7 +23,7 @@ def inputs_match_the_image(reading: Reading) -> Iterator[Objection]:
 
 
 def steps_are_given(reading: Reading) -> Iterator[Objection]:
-    given = "steps" in reading.entries and "scales" in reading.entries
+    given = all(re.search("[0-9]", reading.text(key)) for key in ("steps", "scales"))
     if reading.kind == "net" and reading.text("policy") == "steps" and not given:
         what = "stops at policy=steps without steps and scales"
         yield reading.remove("policy", what, "Add both, or remove the line.")
@@ -69,7 +70,9 @@ def one_counter_a_class(count: Count) -> Rule:
         found = count(reading.text("counters_per_class"))
         if found and found != head["classes"]:
             what = f"stops at {found} counters_per_class for {head['classes']} classes"
-            yield reading.remove("counters_per_class", what, "Give one a class, or remove the line.")
+            yield reading.remove(
+                "counters_per_class", what, "Give one a class, or remove the line."
+            )
 
     return rule
 
