@@ -19,7 +19,7 @@ from harness.forks.fork import Fork
 from harness.forks.tidy import tidied
 from harness.formats import cfg
 from harness.formats.layer import Layer
-from harness.formats.network import Network
+from harness.formats.network import Network, named_file
 from harness.images import to_input
 
 CFG, WEIGHTS, DATA, LIST = "net.cfg", "net.weights", "cfg/coco.data", "images.txt"
@@ -97,7 +97,8 @@ class Job:
         if tree := layer.options.get("tree_file"):
             names["tree"] = f"{layer.index}.tree"
             shutil.copyfile(tree, self.folder / names["tree"])
-        if layer.is_head and "map" in section.values:
+        class_map = section.values.get("map")
+        if class_map and os.path.isfile(named_file(self.net.file, class_map)):
             names["map"] = "empty.map"  # detection opens it, but does not use it
             (self.folder / names["map"]).touch()
         return names

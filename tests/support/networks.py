@@ -22,8 +22,13 @@ def head(filters, activation="linear"):
 
 def meaning(net):
     """All that a network computes with, apart from how its cfg is written."""
-    layers = [(layer.kind, layer.sources, layer.shape, layer.options) for layer in net.layers]
+    layers = [(layer.kind, layer.sources, layer.shape, _settings(layer)) for layer in net.layers]
     return net.shape, net.letter_box, layers
+
+
+def _settings(layer):
+    switches = ("batch_normalize", "softmax", "new_coords")
+    return {key: bool(x) if key in switches else x for key, x in layer.options.items()}
 
 
 def _activations(fork):

@@ -22,7 +22,7 @@ from harness.forks.text import cfg_objections, names_objections
 from harness.forks.tidy import tidied
 from harness.formats import cfg
 from harness.formats.network import parse_network, read_network
-from harness.formats.params import initial
+from harness.formats.params import Params
 from harness.formats.weights import write_weights
 from harness.images import to_input
 from harness.reference.boxes import decode, joined
@@ -113,18 +113,21 @@ def swish_down_to(lowest):
     return network(f"{scaled} [shortcut] from=0 activation=swish [avgpool]")
 
 
+def _seeded_array(name, shape, rng):
+    values = rng.random(shape, np.float32)
+    if name in ("gamma", "variance", "mix"):
+        return 0.6 + 0.3 * values
+    if name == "kernel":  # keeps the variance of its input
+        return (values - 0.5) * (12 / values[0].size) ** 0.5
+    return values - 0.5
+
+
 def _seeded_params(net):
     rng = np.random.default_rng(0)
-    params = {layer.index: initial(layer, rng) for layer in net.weighted}
-    for arrays in (layer_params.arrays for layer_params in params.values()):
-        for name, array in arrays.items():
-            if name == "kernel":
-                array[:] = rng.normal(0, array[0].size ** -0.5, array.shape)
-            elif name in ("gamma", "variance", "mix"):
-                array[:] = rng.uniform(0.6, 0.9, array.shape)
-            else:
-                array[:] = rng.normal(0, 0.3, array.shape)
-    return params
+    return {
+        layer.index: Params({n: _seeded_array(n, shape, rng) for n, shape in layer.arrays.items()})
+        for layer in net.weighted
+    }
 
 
 @torch.no_grad()
