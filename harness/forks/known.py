@@ -151,7 +151,7 @@ HANK = Fork(
     names_reader=NamesReader(counts_lines=True),
     build=Build(
         without_avx="`cmake -DENABLE_SSE_AND_AVX=OFF`",
-        without_fast_math="`cmake -DCMAKE_CXX_FLAGS=-mrecip=none`",
+        without_fast_math="`cmake -DCMAKE_BUILD_TYPE=RelWithDebInfo`",
     ),
     writes_json=True,
     permutes_region=True,
