@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from harness import BadInput
 from harness.forks.known import FORKS
 from harness.forks.support import misreadings
+from harness.forks.text import cfg_objections
 from harness.formats.kinds import ACTIVATIONS, P
 from harness.formats.network import parse_network
 
@@ -107,9 +108,10 @@ def random_network(draw, fork=P):
     def runs(candidate):
         text = f"[net] width={width} height={height} channels=3 {candidate}".replace(" ", "\n")
         try:
-            return not misreadings(parse_network(text), FORKS[fork])
+            net = parse_network(text)
         except BadInput:
             return False
+        return not misreadings(net, FORKS[fork]) and not cfg_objections(net, FORKS[fork])
 
     for _ in range(draw(st.integers(1, 9))):
         window = f"size={draw(st.integers(1, 4))} stride={draw(small)}"

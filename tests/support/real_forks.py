@@ -40,7 +40,7 @@ SWISH_INPUTS = (-30, -88, -90)  # the lowest, either side of the margin and of t
 STRICTER = {
     "finds [0-9]+ entries in anchors": "It writes past a buffer. What that hits depends on malloc.",
     "takes inputs for": "A GPU build copies that many values of the image.",
-    "does not compute activation=relu6": "The original takes relu, the same until a value passes 6.",
+    "does not compute activation=relu6": "It takes relu, the same until a value passes 6.",
     "has glyphs only for ASCII": "It reads before its table. What lies there depends on malloc.",
     "copies names into buffers": "Whether one overflows depends on how many names a box has.",
 }
