@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
-from harness.forks.fork import Fork
+from harness.forks.dialects import darknet, hank, opencv
+from harness.forks.fork import Build, Fork, NamesReader
 from harness.formats.kinds import CV, A, H, P
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -51,12 +52,45 @@ def _opencv(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
     if layer.kind == "shortcut" and (layer.sources[2:] or layer.inputs[1][1:] != layer.shape[1:]):
         yield "from", "adds only two layers of one size"
     flat = any(i >= 0 and net.layers[i].kind == "connected" for i in layer.sources)
-    if flat and layer.kind not in ("connected", "dropout", "softmax"):
+    if flat and layer.kind not in ("connected", "dropout", "softmax", "cost"):
         yield "", "cannot treat a connected layer's output as an image"
     if layer.kind == "region" and not layer["softmax"]:
         yield "softmax", "leaves class scores raw without softmax=1"
     if layer.kind == "softmax" and layer.shape[1:] != (1, 1):
         yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
+    if any(i >= 0 and net.layers[i].is_head for i in layer.sources) and layer.kind != "cost":
+        yield "", "cannot treat a head's output, which it has decoded, as an image"
+    if layer.kind == "route" and layer["groups"] > 1 and len(layer.sources) > 1:
+        yield "groups", "takes a group only from a single layer"
+    if layer.kind == "crop" and not layer["noadjust"]:
+        yield "noadjust", "crops only with noadjust=1"
+    if layer.kind in ("crop", "connected") and _opencv_lost_the_size(net, layer):
+        yield "", "loses track of the map's size at the route or scale_channels before this layer"
+    if layer.kind == "connected":
+        yield from _opencv_connected(net, layer)
+
+
+def _opencv_lost_the_size(net: Network, layer: Layer) -> bool:
+    """Its reader carries the size from each section to the next, whatever a layer really reads."""
+    for earlier in reversed(net.layers[1 : layer.index]):
+        if earlier.kind in ("avgpool", "connected"):
+            return False
+        jumps = earlier.shape[1:] != net.layers[earlier.index - 1].shape[1:]
+        if earlier.kind in ("route", "scale_channels") and jumps:
+            return True
+    return False
+
+
+def _opencv_connected(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
+    if layer["batch_normalize"]:
+        yield "batch_normalize", "reads this layer's batch norm in a convolution's order"
+    if layer.index == 0:
+        return
+    _, height, width = layer.inputs[0]
+    if height == 1 < width:
+        yield "", "miscounts the inputs from a map that is one row high"
+    if height > 1 and any(x.kind == "route" for x in net.readers[layer.sources[0]]):
+        yield "", "miscounts the channels of this layer's input when a route reads it too"
 
 
 def _alexeyab(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
@@ -91,6 +125,8 @@ ORIGINAL: Fork = Fork(
     (_strided_pointwise,),
     cpu_adds_eps_after_root=True,
     always_letterboxes=True,
+    dialect=darknet.ORIGINAL,
+    names_reader=NamesReader(keeps_cr=True, draws_glyphs=True),
 )
 ALEXEYAB = Fork(
     A,
@@ -98,6 +134,11 @@ ALEXEYAB = Fork(
     _alexeyab,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
+    dialect=darknet.ALEXEYAB,
+    names_reader=NamesReader(draws_glyphs=True),
+    build=Build(without_avx="`make AVX=0`", without_fast_math="`make OPTS=-O3`"),
+    writes_json=True,
+    permutes_region=True,
 )
 HANK = Fork(
     H,
@@ -106,6 +147,14 @@ HANK = Fork(
     reads_partial_weights=False,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
+    dialect=hank.DIALECT,
+    names_reader=NamesReader(counts_lines=True),
+    build=Build(
+        without_avx="`cmake -DENABLE_SSE_AND_AVX=OFF`",
+        without_fast_math="`cmake -DCMAKE_BUILD_TYPE=RelWithDebInfo`",
+    ),
+    writes_json=True,
+    permutes_region=True,
 )
 OPENCV = Fork(
     CV,
@@ -115,5 +164,10 @@ OPENCV = Fork(
     aligns_corners=False,
     suppresses=False,
     region_overlap=0.4,
+    dialect=opencv.DIALECT,
+    names_reader=NamesReader(keeps_bom=False),  # its caller reads them, by line
+    score_floors={"yolo": 0.2, "region": 0.001},
+    activates_by_kind=False,
+    unfolds_pointwise=True,
 )
 FORKS = {fork.name: fork for fork in (ORIGINAL, ALEXEYAB, HANK, OPENCV)}

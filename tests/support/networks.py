@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from harness import BadInput
 from harness.forks.known import FORKS
 from harness.forks.support import misreadings
+from harness.forks.text import cfg_objections
 from harness.formats.kinds import ACTIVATIONS, P
 from harness.formats.network import parse_network
 
@@ -18,6 +19,17 @@ def conv(filters, size=3, activation="leaky", more="batch_normalize=1"):
 
 def head(filters, activation="linear"):
     return conv(filters, 1, activation, "")
+
+
+def meaning(net):
+    """All that a network computes with, apart from how its cfg is written."""
+    layers = [(layer.kind, layer.sources, layer.shape, _settings(layer)) for layer in net.layers]
+    return net.shape, net.letter_box, layers
+
+
+def _settings(layer):
+    switches = ("batch_normalize", "softmax", "new_coords")
+    return {key: bool(x) if key in switches else x for key, x in layer.options.items()}
 
 
 def _activations(fork):
@@ -96,9 +108,10 @@ def random_network(draw, fork=P):
     def runs(candidate):
         text = f"[net] width={width} height={height} channels=3 {candidate}".replace(" ", "\n")
         try:
-            return not misreadings(parse_network(text), FORKS[fork])
+            net = parse_network(text)
         except BadInput:
             return False
+        return not misreadings(net, FORKS[fork]) and not cfg_objections(net, FORKS[fork])
 
     for _ in range(draw(st.integers(1, 9))):
         window = f"size={draw(st.integers(1, 4))} stride={draw(small)}"
