@@ -68,7 +68,7 @@ def _records(job: Job) -> Iterator[Record]:
             yield from ((i, outputs.pop(i).ravel()) for i in sorted(outputs))
             if heads:
                 rows = np.vstack(heads)
-                yield CANDIDATES, Candidates(rows[:, :4], rows[:, 5:]).above(job.threshold)
+                yield CANDIDATES, Candidates(rows[:, :4], rows[:, 5:]).above(job.threshold).rows()
             yield END, NOTHING
     except cv2.error as error:
         raise EngineError(

@@ -42,6 +42,8 @@ class Fork:
     cpu_adds_eps_after_root: bool = False  # blas.c:normalize_cpu in the original
     reads_partial_weights: bool = True
     always_letterboxes: bool = False  # whatever letter_box says
+    crops_for_classifiers: bool = False
+    leaves_fit_to_caller: bool = False
     aligns_corners: bool = True  # when it resizes an image, as image.c:resize_image does
     has_nms_kind: bool = False
     suppresses: bool = True  # or leaves that to its caller

@@ -1,11 +1,10 @@
 """The second stage: the files that the verdict is about, and the forks that can take them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.causes import Cause, Difference
 from harness.engines.job import Description
-from harness.facts import Basis, Claim, Fact
 from harness.forks.deploying import as_we_write_it, is_tidy, renamed
 from harness.forks.fork import Fork
 from harness.forks.known import FORKS
@@ -13,7 +12,6 @@ from harness.forks.portability import Portability, portability
 from harness.forks.support import able_forks
 from harness.formats.bundle import Bundle, beside_users_cfg, deploy_cfg_path, whole_model
 from harness.formats.network import Network
-from harness.images import LETTERBOX, STRETCH
 from harness.pipeline.reference import Reference
 from harness.pipeline.request import Request
 
@@ -63,33 +61,20 @@ def first_obstacle(
         obstacles[own.fork] = [d for d in obstacles[own.fork] if d.cause != Cause.ENGINE]
     for fork in (target, own.fork if own else None):
         if fork and obstacles[fork]:
-            return obstacles[fork][0]
+            return _with_way_forward(obstacles[fork][0])
     if not all(obstacles.values()):
         return None
     nearest = (able_forks(net) or list(FORKS.values()))[0]
     first = obstacles[nearest][0]
     message = f"{first.message} No other fork runs these files as they are."
-    return Difference(first.cause, first.layer, message, first.fix)
+    return _with_way_forward(replace(first, message=message))
 
 
-def fit_of(net: Network, fork: Fork) -> str:
-    """How `fork` brings an image to the network's size."""
-    return (
-        LETTERBOX
-        if fork.always_letterboxes or net.section.values.get("letter_box") == "1"
-        else STRETCH
+def _with_way_forward(obstacle: Difference) -> Difference:
+    if obstacle.cause == Cause.ENGINE:
+        return replace(obstacle, fix=f"{obstacle.fix} Then pass that build as --darknet PATH.")
+    fix = (
+        obstacle.fix
+        or "Deploy on another fork, or write a cfg for this one with `export --target`."
     )
-
-
-def fit_claim(net: Network, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
-    """Both sides see the same pixels, so no run shows whether the model was trained on such."""
-    fit = given or fit_of(net, deployed)
-    detail = f"{fit}, from --fit" if given else f"{fit}, as {deployed.title} does"
-    differing = [fork for fork in dict.fromkeys([deployed, *others]) if fit_of(net, fork) != fit]
-    if differing:
-        titles = ", ".join(fork.title for fork in differing)
-        detail += f"; {titles} would {fit_of(net, differing[0])}"
-        if fit == LETTERBOX:
-            detail += " without letter_box=1 in [net]"
-    is_stated = given or "letter_box" in net.section.values
-    return Claim(Fact.FIT, Basis.GIVEN if is_stated else Basis.GUESSED, detail)
+    return replace(obstacle, fix=fix)

@@ -12,7 +12,8 @@ from harness.forks.fork import Fork
 from harness.forks.known import ORIGINAL
 from harness.forks.portability import Portability
 from harness.formats import cfg
-from harness.pipeline.deployment import NOT_KEPT, Deployment, fit_claim
+from harness.pipeline.deployment import NOT_KEPT, Deployment
+from harness.pipeline.fit import fit_claim
 from harness.pipeline.reference import Reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.sources.basis import all_claims
@@ -99,6 +100,8 @@ class Findings:
         notes = reference.source.notes + (self.judgement.notes if self.judgement else [])
         if self.problem:
             return notes
+        if self.portability:
+            notes += self.portability.caveats
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "

@@ -14,8 +14,9 @@ from harness.formats.outputs import guard, weights_output
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
-from harness.pipeline.deployment import first_obstacle, fit_of, plan_deployment
+from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
+from harness.pipeline.fit import fit_of
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.verify.diagnose import as_engine_reads

@@ -8,8 +8,8 @@ import torch
 from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.engines.job import Description, Job
+from harness.forks.builds import SWISH_NAN_BELOW, build_faults
 from harness.forks.fork import Fork
-from harness.forks.known import ALEXEYAB, HANK
 from harness.forks.support import misreadings
 from harness.formats.fit import misfit
 from harness.formats.layer import dims
@@ -78,10 +78,11 @@ def explain(
         )
     if off >= gap / 2 and about.name in ("opencv", "external"):
         fix = "Deploy on another engine, or avoid this layer."
-        if about.fork in (ALEXEYAB, HANK) and layer.kind == "maxpool" and layer["stride_x"] == 1:
-            fix = "Build it without AVX, whose code gets such a pool wrong in the first 8 columns."
-        elif layer.options.get("activation") == "swish" and np.isnan(bad.found).any():
-            fix = "Build it with -O3: under -Ofast its swish gives NaN for inputs below about -88."
+        # NaN where PyTorch has none shows that the input was low enough.
+        lowest = {layer.index: SWISH_NAN_BELOW} if np.isnan(bad.found).any() else {}
+        for fault in build_faults(net, about.fork, lowest):
+            if fault.layer == layer.index:
+                fix = fault.fix
         message = (
             f"{layer.place()}: the file is right, and this is the doing of {title}, which computes "
             f"the layer differently from darknet's definition. {evidence}"

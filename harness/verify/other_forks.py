@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from harness.causes import Cause, Difference
+from harness.forks.builds import observed_layers
 from harness.forks.fork import Fork
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import STRETCH, find_images, fit, photograph, to_input
 from harness.reference.module import Darknet
 from harness.verify.compare import layer_error
-from harness.verify.sides import CfgSide, observed_layers
+from harness.verify.sides import CfgSide
 
 # From this variance up, every fork's batch norm gives the same gain to within 1e-5.
 _SAFE_VARIANCE = 0.5

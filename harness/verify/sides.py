@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.detection.detections import Candidates
+from harness.forks.builds import observed_layers
 from harness.formats.ignored_class import SURE_LOGIT, class_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -20,10 +21,6 @@ from harness.tracing.differences import squashes
 from harness.tracing.record import Op, run
 
 Emit = Callable[[Layer, Tensor], None]
-
-
-def observed_layers(net: Network) -> list[Layer]:
-    return [layer for layer in net.layers if layer.options.get("activation") == "swish"]
 
 
 class Side(ABC):

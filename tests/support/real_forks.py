@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 from harness import BadInput, EngineError
+from harness.detection.detections import joined
+from harness.detection.heads import decode
 from harness.engines.job import CFG, DATA, WEIGHTS, Job
 from harness.engines.records import CANDIDATES, END, PRINTED, prefetched
 from harness.forks.portability import portability
@@ -25,7 +27,6 @@ from harness.formats.network import parse_network, read_network
 from harness.formats.params import Params
 from harness.formats.weights import write_weights
 from harness.images import to_input
-from harness.reference.boxes import decode, joined
 from harness.reference.module import Darknet
 from harness.verify.compare import layer_error
 from tests.support.common import ROOT
@@ -158,14 +159,14 @@ def _among(rows, others):
 def _same_boxes(job, ours, tag, rows):
     if job.net.heads[0].kind == "detection":  # in pixels, and its layers say it all
         return len(rows) > 0
-    sure = ours.above(job.threshold + TOLERANCE)
+    sure = ours.above(job.threshold + TOLERANCE).rows()
     suppressed = tag == PRINTED or job.net.heads[0].kind == "region"
     if suppressed:
-        sure = ours.above(ours.scores.max() - TOLERANCE)
+        sure = ours.above(ours.scores.max() - TOLERANCE).rows()
         found_best = any(_among([row], rows) for row in sure)
     else:
         found_best = _among(sure[:: len(sure) // 200 + 1], rows)
-    return found_best and _among(rows[:200], ours.above(job.threshold - TOLERANCE))
+    return found_best and _among(rows[:200], ours.above(job.threshold - TOLERANCE).rows())
 
 
 def computes(engine, net):

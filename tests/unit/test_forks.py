@@ -8,6 +8,7 @@ import torch
 
 import harness
 from harness.detection import suppression as nms
+from harness.detection.detections import Detections
 from harness.detection.heads import decode
 from harness.detection.matching import pair
 from harness.engines.external import parse_json, parse_labels, recognise
@@ -42,7 +43,7 @@ def test_layers_and_boxes(here, path):
             )
             (found,) = parse_json(saved["out.json"].tobytes().decode())
             found[:, :4] /= (64, 32, 64, 32) if layer.kind == "detection" else 1
-            pairing = pair(rows, fate, found, 1e-3, 1 / 64)
+            pairing = pair(rows, fate, Detections.from_rows(found), 1e-3, 1 / 64)
             assert pairing.matched > pairing.unmatched == 0
 
 
