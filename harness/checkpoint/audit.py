@@ -1,142 +1,235 @@
-"""Use batch-norm statistics as a checksum of the wiring, and repair it where they show how."""
+"""Use batch-norm statistics as a checksum of the wiring, and look for a wiring that fits better."""
 
-import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 
-from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import (
+    SIGNIFICANT,
+    Bench,
+    Change,
+    Fit,
+    has_statistics,
+    significance,
+)
 from harness.console import listed
-from harness.formats.cfg import spell
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import find_images, fit, to_input
 
 IMAGES = 5
+PATIENCE = 6  # searches that may come to nothing
+OTHER_INPUTS = 8  # the nearest layers that are tried in place of a route's or shortcut's input
+
+# Misfits are in running standard deviations. These were set on the models in docs/audit.md.
 SUSPECT = 0.15  # a misfit above this starts a search for something better
 FITS = 0.35  # correct layers stay below this even on another kind of image
-PATIENCE = 6  # searches that may come to nothing
+CURED = 0.6  # a better wiring leaves at most this share of the suspect's misfit
+GLARING = 1.5 * FITS
+OUTLIER = 5  # times the usual misfit of the other layers
+# Other images move a layer's means, but leave their pattern across filters.
+UNRELATED = 0.3  # a correlation with the running means
+PATTERN_FILTERS = 24  # fewer are unrelated by chance too often
+
+
+class State(StrEnum):
+    CONFIRMED = "confirmed"
+    REPAIRED = "repaired"
+    WRONG = "wrong"
+    CANNOT_TELL = "cannot-tell"
 
 
 @dataclass
 class Audit:
-    state: str  # confirmed, repaired, wrong or cannot-tell
+    state: State
     message: str
-    params: dict[int, Params] = field(default_factory=dict)  # the layers that were repaired
-    problem: Difference | None = None
+    bench: Bench | None = None  # with the best wiring found; None if there are no statistics
+    moved: dict[int, Params] = field(default_factory=dict)  # tensors that fit better elsewhere
+    rewired: dict[int, tuple[int, ...]] = field(default_factory=dict)  # inputs that fit better
+    stray: int | None = None  # a layer whose statistics have nothing to do with its input
 
 
 def audit(
-    net: Network, params: Mapping[int, Params], movable: Sequence[int], images: Sequence[Path] = ()
+    net: Network,
+    params: Mapping[int, Params],
+    images: Sequence[Path] = (),
+    prepare: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> Audit:
-    """Only the layers in `movable` may change places."""
-    means = [p.arrays["mean"] for p in params.values() if p.normalised]
-    if len(means) < 2 or not all(mean.any() for mean in means):
-        return Audit("cannot-tell", "batch-norm statistics are missing or untrained")
+    """`prepare` turns RGB in 0..1 into what the first layer expects.
+
+    The shipped photographs come first, since the user's images may be blank or all alike. Those
+    count only where the statistics fit them better.
+    """
+    if sum(map(has_statistics, params.values())) < 2:
+        return Audit(State.CANNOT_TELL, "batch-norm statistics are missing or untrained")
     net = smaller(net)
-    paths = list(dict.fromkeys([*images, *find_images([])]))[:IMAGES]
-    pixels = [fit(path, net.shape, "stretch")[0] for path in paths]
-    bench = Bench(net, params, np.vstack([to_input(image) for image in pixels]))
-    tried: set[int] = set()
-    for _ in range(2 * len(net.layers)):
-        suspects = [i for i in _judged(bench) if bench.misfits[i] > SUSPECT and i not in tried]
-        if not suspects or len(tried) == PATIENCE:
-            break
+
+    def run(paths: Sequence[Path]) -> Audit:
+        bench = Bench(net, params, prepare(image_batch(paths, net)))
+        _search(bench)
+        return _verdict(bench, params)
+
+    photographs = find_images([])
+    first = run(photographs)
+    if first.state == State.CONFIRMED or not images or list(images) == photographs:
+        return first
+    return min(first, run(images), key=_mean_misfit)
+
+
+def image_batch(paths: Sequence[Path], net: Network) -> np.ndarray:
+    return np.vstack([to_input(fit(path, net.shape, "stretch")[0]) for path in paths[:IMAGES]])
+
+
+def _mean_misfit(result: Audit) -> float:
+    misfits = _judged(result.bench) if result.bench else {}
+    return statistics.fmean(misfits.values()) if misfits else np.inf
+
+
+def _judged(bench: Bench) -> dict[int, float]:
+    """The first batch norm describes the training images, and says nothing about wiring."""
+    normalised = [index for index in sorted(bench.fits) if bench.params[index].normalised]
+    return {index: bench.fits[index].misfit for index in normalised[1:]}
+
+
+def _suspects(bench: Bench) -> dict[int, float]:
+    """A head's offsets are weaker evidence than a batch norm's statistics."""
+    found = {index: misfit for index, misfit in _judged(bench).items() if misfit > SUSPECT}
+    for index, head in bench.fits.items():
+        if not bench.params[index].normalised and head.misfit > FITS:
+            found[index] = head.misfit
+    return found
+
+
+def _search(bench: Bench) -> None:
+    """Adopt every change that clearly fits better."""
+    fruitless: set[int] = set()
+    for _ in range(2 * len(bench.net.layers)):
+        suspects = {i: misfit for i, misfit in _suspects(bench).items() if i not in fruitless}
+        if not suspects or len(fruitless) == PATIENCE:
+            return
         # Early layers first, since they spoil the next ones; but glaring misfits before slight.
-        suspect = min(suspects, key=lambda i: (bench.misfits[i] < FITS, i))
-        if not _improve(bench, net.layers[suspect], movable):
-            tried.add(suspect)
-    return _verdict(bench, params, movable)
+        suspect = min(suspects, key=lambda index: (suspects[index] < FITS, index))
+        if change := _best_change(bench, bench.net.layers[suspect]):
+            bench.adopt(change)
+        else:
+            fruitless.add(suspect)
+
+
+def _best_change(bench: Bench, suspect: Layer) -> Change | None:
+    """Another input is the last resort: there are many to try, and one may fit by luck."""
+    nearby = [suspect, *_feeders(bench, suspect)]
+    likely = [*_swaps(bench, nearby), *_reversals(bench, nearby)]
+    best = _best_of(bench, suspect, likely)
+    if not best and bench.fits[suspect.index].misfit > FITS:
+        return _best_of(bench, suspect, list(_other_inputs(bench, nearby)))
+    return best
+
+
+def _best_of(bench: Bench, suspect: Layer, changes: list[Change]) -> Change | None:
+    before = bench.fits[suspect.index].misfit
+    best = None
+    largest_gain = (1 - CURED) * before
+    for change in changes:
+        fits = bench.attempt(change)
+        if suspect.index not in fits or fits[suspect.index].misfit >= min(CURED * before, FITS):
+            continue
+        gain = sum(bench.fits[i].misfit - fits[i].misfit for i in fits.keys() & bench.fits.keys())
+        if gain > largest_gain and _beyond_luck(bench, change, fits):
+            best = change
+            largest_gain = gain
+    return best
+
+
+def _beyond_luck(bench: Bench, change: Change, fits: dict[int, Fit]) -> bool:
+    pairs = bench.paired(change, fits)
+    before = np.array([error for _, old, _ in pairs for error in old.errors])
+    after = np.array([error for _, _, new in pairs for error in new.errors])
+    return significance(before, after) > SIGNIFICANT
 
 
 def _feeders(bench: Bench, layer: Layer) -> list[Layer]:
     """The layers before this one, back to the nearest batch norms."""
-    found, todo = set(), list(layer.sources)
+    found = set()
+    todo = list(bench.sources(layer))
     while todo:
-        if (i := todo.pop()) != IMAGE and i not in found:
-            found.add(i)
-            todo += [] if i in bench.misfits else bench.net.layers[i].sources
-    return [bench.net.layers[i] for i in sorted(found)]
+        index = todo.pop()
+        if index != IMAGE and index not in found:
+            found.add(index)
+            if index not in bench.fits:
+                todo += bench.sources(bench.net.layers[index])
+    return [bench.net.layers[index] for index in sorted(found)]
 
 
-def _judged(bench: Bench) -> list[int]:
-    """The first batch norm describes the training images, and says nothing about wiring."""
-    return sorted(bench.misfits)[1:]
+def _swaps(bench: Bench, nearby: list[Layer]) -> Iterator[Change]:
+    # Among layers with keys, one without is a helper that we made up.
+    keyed = [layer for layer in bench.net.weighted if bench.params[layer.index].keys]
+    candidates = {layer.index: layer for layer in keyed or bench.net.weighted}
+    for layer in nearby:
+        if layer.index not in candidates:
+            continue
+        for other in candidates.values():
+            if other is not layer and other.arrays == layer.arrays:
+                yield bench.swap([(layer.index, other.index)])
 
 
-def _improve(bench: Bench, suspect: Layer, movable: Sequence[int]) -> bool:
-    """Make the one swap or reversal near the suspect that clearly fits better, if there is one."""
-    nearby = [suspect, *_feeders(bench, suspect)]
-    moves = [[layer.index] for layer in nearby if layer.kind == "route" and layer.sources[1:]]
-    for layer, other in itertools.product(nearby, movable):
-        alike = layer.arrays == bench.net.layers[other].arrays
-        if alike and layer.index in movable and layer.index != other:
-            moves.append([layer.index, other])
-    best, before = None, bench.misfits[suspect.index]
-    most = 0.4 * before
-    for move in moves:
-        params = bench.params | {i: bench.params[j] for i, j in itertools.permutations(move, 2)}
-        reverse = bench.reversed ^ (set(move) if len(move) == 1 else set())
-        misfits = bench.run(bench.near(move), params, reverse).misfits
-        gain = sum(bench.misfits[i] - misfit for i, misfit in misfits.items())
-        if gain > most and misfits[suspect.index] < min(0.6 * before, FITS):
-            best, most = (params, reverse, min(move)), gain
-    if best:
-        bench.params, bench.reversed, start = best
-        bench.refresh(start)
-    return best is not None
+def _reversals(bench: Bench, nearby: list[Layer]) -> Iterator[Change]:
+    for layer in nearby:
+        if layer.kind == "route" and len(layer.sources) > 1:
+            yield Change(sources={layer.index: bench.sources(layer)[::-1]})
 
 
-def _blind_twins(bench: Bench, movable: Sequence[int]) -> list[int]:
-    """Layers of one shape with no batch norm in or after them, such as two heads."""
-    blind = [
-        bench.net.layers[i]
-        for i in movable
-        if not any("variance" in layer.arrays for layer in bench.near([i]))
-    ]
-    return [a.index for a in blind if any(a is not b and a.arrays == b.arrays for b in blind)]
+def _other_inputs(bench: Bench, nearby: list[Layer]) -> Iterator[Change]:
+    layers = bench.net.layers
+    for layer in nearby:
+        if layer.kind not in ("route", "shortcut"):
+            continue
+        sources = bench.sources(layer)
+        first_named = 0 if layer.kind == "route" else 1  # a shortcut always adds the last layer
+        for position in range(first_named, len(sources)):
+            current = layers[sources[position]]
+            alike = [x.index for x in layers[: layer.index] if x.shape == current.shape]
+            alike = [index for index in alike if index not in sources]
+            alike.sort(key=lambda index: abs(index - current.index))
+            for other in alike[:OTHER_INPUTS]:
+                changed = (*sources[:position], other, *sources[position + 1 :])
+                yield Change(sources={layer.index: changed})
 
 
-def _verdict(bench: Bench, params: Mapping[int, Params], movable: Sequence[int]) -> Audit:
-    net = bench.net
-    if routes := [net.layers[i] for i in sorted(bench.reversed)]:
-        message = (
-            f"{routes[0].place('layers')}: the batch-norm statistics show that the model joins "
-            "these layers in the opposite order."
-        )
-        lines = [f"layers={spell(r['layers'][::-1])} at line {r.line('layers')}" for r in routes]
-        fix = f"Pass --model, which repairs it, or write {'; '.join(lines)}."
-        return Audit(
-            "wrong", message, {}, Difference(Cause.REVERSED_CONCAT, routes[0].index, message, fix)
-        )
-    misfits = {i: bench.misfits[i] for i in _judged(bench) if bench.params[i].normalised}
+def _verdict(bench: Bench, params: Mapping[int, Params]) -> Audit:
+    layers = bench.net.layers
+    moved = {index: p for index, p in bench.params.items() if p is not params[index]}
+    rewired = {i: found for i, found in sorted(bench.rewired.items()) if found != layers[i].sources}
+    if rewired:
+        return Audit(State.WRONG, "another wiring fits better", bench, moved, rewired)
+    misfits = _judged(bench)
+    if not misfits:
+        return Audit(State.CANNOT_TELL, "too few batch norms can be measured", bench, moved)
     usual = statistics.median(misfits.values())
-    bad = [i for i, misfit in misfits.items() if misfit > FITS]
-    if wrong := [i for i in bad if misfits[i] > max(5 * usual, 1.5 * FITS)]:
-        message = (
-            f"{net.layers[wrong[0]].place()}: its batch-norm statistics miss what it is fed by "
-            f"{misfits[wrong[0]]:.2f} deviations, where other layers miss by {usual:.2f}. It, or "
-            "the layer before it, is wired wrongly."
-        )
-        fix = "Use this model's own cfg, pass --model, or place the layers with --mapping."
-        return Audit("wrong", message, {}, Difference(Cause.WIRING, wrong[0], message, fix))
-    moved = {i: p for i, p in bench.params.items() if p is not params[i]}
-    moves = listed([f"layer {i} takes {p.key}" for i, p in moved.items()], 20)
-    if bad or (twins := _blind_twins(bench, movable)):
-        if bad:
+    for index, misfit in misfits.items():
+        if misfit > max(OUTLIER * usual, GLARING) and _is_unrelated(bench.fits[index]):
             message = (
-                f"the statistics of layers {listed(bad)} do not fit these images: the weights may "
-                "be untrained, or trained on another kind of image (`check --images` takes yours)"
+                f"its batch-norm statistics miss what it is fed by {misfit:.2f} deviations, where "
+                f"other layers miss by {usual:.2f}, and show no trace of it"
             )
-        else:
-            message = f"layers {listed(twins)} have one shape and no batch norm"
-        return Audit("cannot-tell", message + f". Even so, {moves}" * bool(moved), moved)
-    if moved:
-        return Audit("repaired", f"the batch-norm statistics show another order: {moves}", moved)
-    worst = max(misfits.values())
-    return Audit("confirmed", f"all batch-norm statistics fit, within {worst:.2f} deviations")
+            return Audit(State.WRONG, message, bench, moved, stray=index)
+    if bad := [index for index, misfit in misfits.items() if misfit > FITS]:
+        message = (
+            f"the statistics of layers {listed(bad)} do not fit these images: the weights may be "
+            "barely trained, or trained on another kind of image (`check --images` takes yours)"
+        )
+        return Audit(State.CANNOT_TELL, message, bench, moved)
+    message = f"all batch-norm statistics fit, within {max(misfits.values()):.2f} deviations"
+    return Audit(State.REPAIRED if moved else State.CONFIRMED, message, bench, moved)
+
+
+def _is_unrelated(fit: Fit) -> bool:
+    """Whether the observed means are no guide to the running ones."""
+    observed = fit.expected + fit.shift
+    if len(observed) < PATTERN_FILTERS or not (observed.std() and fit.expected.std()):
+        return False
+    return bool(np.corrcoef(observed, fit.expected)[0, 1] < UNRELATED)

@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 
@@ -12,34 +13,50 @@ from harness.checkpoint.units import Signature, Unit, describe, main_shape, numb
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
+from harness.formats.editing import is_helper, title
 from harness.formats.layer import Layer
 from harness.formats.network import Network
+
+
+class Method(StrEnum):
+    """What placed the units, as the notes say it."""
+
+    FILE = "the mapping file"
+    COMMENTS = "the cfg's comments"
+    INDICES = "the layer indices in its keys"
+    ORDER = "order and shape"
 
 
 @dataclass
 class Mapping:
     units: dict[int, Unit]
-    basis: str  # index, file or order
+    method: Method
     movable: list[int]  # the layers whose unit rests on order alone
-    doubt: str = ""  # why the order may not be trusted without other evidence
 
 
-def map_checkpoint(checkpoint: Checkpoint, net: Network, file: StrPath | None = None) -> Mapping:
-    pins, ignore = _read_file(file, net) if file else ({}, [])
+def map_checkpoint(
+    checkpoint: Checkpoint, net: Network, file: StrPath | None = None, first: int = 0
+) -> Mapping:
+    """The checkpoint holds the layers from `first` on."""
+    pins, ignore = read_mapping(file, net) if file else ({}, [])
     parts = units.find_parts(checkpoint, ignore)
     fused = not any(part.normalised for part in parts)
-    fitter = _Fitter(checkpoint, net, fused)
-    if not pins and (by_index := _by_index(parts, net)):
-        return Mapping(fitter.checked(by_index), "index", [])
+    layers = [layer for layer in net.weighted if layer.index >= first]
+    fitter = _Fitter(checkpoint, net, layers, fused)
+    if not pins:
+        if by_comment := _by_comments(parts, fitter):
+            return Mapping(fitter.checked(by_comment), Method.COMMENTS, [])
+        if by_index := _by_index(parts, net, first):
+            return Mapping(fitter.checked(by_index), Method.INDICES, [])
     pinned, rest = _pinned(parts, pins, str(file))
-    layers = [layer for layer in net.weighted if layer.index not in pinned]
-    mapping = fitter.by_order(rest, layers)
-    mapping.units = fitter.checked(mapping.units | pinned)
-    mapping.basis = "order" if layers else "file"
-    return mapping
+    by_order = fitter.by_order(rest, [layer for layer in layers if layer.index not in pinned])
+    method = Method.FILE if pins else Method.ORDER
+    return Mapping(fitter.checked(by_order | pinned), method, list(by_order))
 
 
-def _read_file(path: StrPath, net: Network) -> tuple[dict[int, list[str]], list[str]]:
+def read_mapping(path: StrPath, net: Network) -> tuple[dict[int, list[str]], list[str]]:
+    """The modules that the file gives each layer, and the patterns of keys to ignore."""
+
     def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if repeated := [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]:
             raise ValueError(f"{repeated[0]!r} is there twice")
@@ -68,7 +85,8 @@ def _pinned(
 
     def take(pool: list[Unit], name: str) -> Unit:
         stem = name.removeprefix("module.").removesuffix(".weight")
-        found = [unit for unit in pool if f"{unit.name}.".startswith(f"{stem}.")]
+        exact = [unit for unit in pool if unit.name == stem or name in unit.keys.values()]
+        found = exact or [unit for unit in pool if unit.name.startswith(f"{stem}.")]
         if len(found) != 1:
             raise BadInput(
                 f"{file}: expected {name!r} to name one unused module of the checkpoint, found "
@@ -86,20 +104,56 @@ def _pinned(
     return pinned | {i: take(rest, names[0]) for i, names in pins.items() if i not in pinned}, rest
 
 
-def _by_index(parts: list[Unit], net: Network) -> dict[int, Unit] | None:
+def _by_comments(parts: list[Unit], fitter: "_Fitter") -> dict[int, Unit] | None:
+    """`export` writes each layer's module above it. One that does not fit voids them all."""
+    titles = {layer.index: title(fitter.net, layer) for layer in fitter.layers}
+    helpers = [layer for layer in fitter.layers if is_helper(titles[layer.index])]
+    named = [layer for layer in fitter.layers if not is_helper(titles[layer.index])]
+    paired = units.pair(parts)
+    unused = {unit.name: unit for unit in paired}
+    prefix = _trainer_prefix(list(unused), list(titles.values()))
+    found = {}
+    for layer in named:
+        unit = unused.pop(prefix + titles[layer.index], None) if titles[layer.index] else None
+        if not unit or not fitter.fits(layer, unit):
+            return None
+        found[layer.index] = unit
+    if found and helpers:
+        advice = "Pass --model."
+        if helpers[0].index == 0:
+            advice = "Pass the --mean and --std that it was written with, or --model."
+        raise BadInput(
+            f"{helpers[0].place()}: this layer was added for '{titles[helpers[0].index]}', and "
+            f"{fitter.checkpoint.path} holds no tensors for it. {advice}"
+        )
+    if found and unused:
+        raise fitter.no_place(list(unused.values()))
+    return found
+
+
+def _trainer_prefix(names: list[str], titles: list[str]) -> str:
+    """A trainer may have saved the model as one of its own attributes."""
+    prefixes = sorted({"", *(name.partition(".")[0] + "." for name in names)})
+    known = set(names)
+    return max(prefixes, key=lambda prefix: sum(prefix + name in known for name in titles))
+
+
+def _by_index(parts: list[Unit], net: Network, first: int) -> dict[int, Unit] | None:
     """Keys carry indices if their first numbers are those of the layers with weights.
 
     Numbers without gaps could be a mere count, unless the keys are our own.
     """
     groups: dict[int, list[Unit]] = defaultdict(list)
     for part in parts:
-        groups[next(iter(numbers(part.name)), -1)].append(part)
+        if not (found := numbers(part.name)):
+            return None
+        groups[first + found[0]].append(part)
     for layer in net.layers:
         if "owner" in layer.options:  # a state dict repeats shared tensors
             groups.pop(layer.index, None)
     indices = sorted(groups)
-    counted = indices == list(range(len(indices)))
-    if indices != [layer.index for layer in net.weighted]:
+    counted = indices == list(range(first, first + len(indices)))
+    if indices != [layer.index for layer in net.weighted if layer.index >= first]:
         return None
     if counted and not all(part.name.startswith(("layers.", "module_list.")) for part in parts):
         return None
@@ -113,14 +167,29 @@ def _by_index(parts: list[Unit], net: Network) -> dict[int, Unit] | None:
 class _Fitter:
     checkpoint: Checkpoint
     net: Network
+    layers: list[Layer]  # those that the checkpoint has to fill
     fused: bool  # the checkpoint's batch norms are already folded into its kernels
 
     def wanted(self, layer: Layer) -> Signature:
         return units.signature(main_shape(layer), "variance" in layer.arrays and not self.fused)
 
+    def fits(self, layer: Layer, unit: Unit) -> bool:
+        same_kind = ("kernel" in unit.keys) == ("kernel" in layer.arrays)
+        return same_kind and units.signature(unit.shape, unit.normalised) == self.wanted(layer)
+
+    def no_place(self, spare: list[Unit], more: str = "") -> BadInput:
+        return BadInput(
+            f"{self.checkpoint.path}: {self.net.file} has no place for {listed(spare, 4)}.{more} "
+            "Use this model's own cfg, pick one model with --entry, or list unused tensors under "
+            '"ignore" in a --mapping file.'
+        )
+
     def mismatch(self, layer: Layer, unit: Unit | None, more: str = "") -> BadInput:
         wanted = describe(main_shape(layer), "variance" in layer.arrays)
-        advice = "Use this model's own cfg, or write one with `export`."
+        advice = "Use this model's own cfg, pass --model, or write a cfg with `export`."
+        if unit and (channels := self._fitting_channels(layer, unit)):
+            line = self.net.section.lines["channels"]
+            advice = f"It would fit channels={channels} at line {line}."
         heads = [reader for reader in self.net.readers[layer.index] if "mask" in reader.options]
         if unit and heads and unit.shape[1:] == main_shape(layer)[1:]:
             classes = heads[0]["classes"] + (unit.shape[0] - layer.shape[0]) / len(heads[0]["mask"])
@@ -131,12 +200,18 @@ class _Fitter:
             f"{self.checkpoint.path}.{more} {advice}"
         )
 
+    def _fitting_channels(self, layer: Layer, unit: Unit) -> int | None:
+        """If the first kernel differs only in the number of the image's channels."""
+        wanted = main_shape(layer)
+        if layer.index or len(unit.shape) != 4 or len(wanted) != 4:
+            return None
+        only_channels = (unit.shape[0], *unit.shape[2:]) == (wanted[0], *wanted[2:])
+        return unit.shape[1] * layer["groups"] if only_channels and unit.shape != wanted else None
+
     def checked(self, found: dict[int, Unit]) -> dict[int, Unit]:
-        for layer in self.net.weighted:
+        for layer in self.layers:
             unit = found[layer.index]
-            if units.signature(unit.shape, unit.normalised) != self.wanted(layer) or (
-                ("kernel" in unit.keys) != ("kernel" in layer.arrays)
-            ):
+            if not self.fits(layer, unit):
                 raise self.mismatch(layer, unit)
             if "kernel" in unit.keys and not unit.normalised and "bias" not in unit.keys:
                 # Darknet always has a bias here, so a lost tensor is likelier than bias=False.
@@ -152,44 +227,34 @@ class _Fitter:
                     raise self.mismatch(layer, Unit(key, {}, shape))
         return dict(sorted(found.items()))
 
-    def by_order(self, found: list[Unit], layers: list[Layer]) -> Mapping:
+    def by_order(self, found: list[Unit], layers: list[Layer]) -> dict[int, Unit]:
         have = [units.signature(unit.shape, unit.normalised) for unit in found]
         want = [self.wanted(layer) for layer in layers]
-        order, tied = _tile(want, have)
-        if -1 in order or len(have) > len(want):
-            spare = [unit for j, unit in enumerate(found) if j not in order]
+        order = _tile(want, have)
+        spare = [unit for position, unit in enumerate(found) if position not in order]
+        counts = ""
+        if len(want) != len(have):
             counts = f" The cfg has {len(want)} layers with weights and the checkpoint {len(have)}."
-            if -1 in order:
-                first = order.index(-1)
-                near = found[order[first - 1] + 1 :] if first else found
-                unit = next((unit for unit in [*near, *spare] if unit in spare), None)
-                raise self.mismatch(layers[first], unit, counts * (len(want) != len(have)))
-            raise BadInput(
-                f"{self.checkpoint.path}: {self.net.file} has no place for {listed(spare, 4)}."
-                f"{counts} Use this model's own cfg, pick one model with --entry, or list unused "
-                'tensors under "ignore" in a --mapping file.'
-            )
-        placed = {layer.index: found[j] for layer, j in zip(layers, order, strict=True)}
-        doubt = "its modules are in another order than the cfg's layers" if tied else ""
-        last: dict[object, Unit] = {}
-        for unit in placed.values():
-            family = (*units.natural(unit.name)[::2], unit.shape)
-            if family in last and numbers(last[family].name) > numbers(unit.name):
-                doubt = f"{last[family].name} comes before {unit.name}, which has the same shape"
-            last[family] = unit
-        return Mapping(placed, "order", list(placed), doubt)
+        if -1 in order:
+            first = order.index(-1)
+            near = found[order[first - 1] + 1 :] if first else found
+            unit = next((unit for unit in [*near, *spare] if unit in spare), None)
+            raise self.mismatch(layers[first], unit, counts)
+        if spare:
+            raise self.no_place(spare, counts)
+        return {layer.index: found[j] for layer, j in zip(layers, order, strict=True)}
 
 
-def _tile(want: list[Signature], have: list[Signature]) -> tuple[list[int], bool]:
-    """For each wanted item the position of one that we have, or -1; and whether a tie was broken.
+def _tile(want: list[Signature], have: list[Signature]) -> list[int]:
+    """For each wanted item the position of one that we have, or -1.
 
     Code bases declare their modules in blocks, so take the longest runs that match first.
     """
     if want == have:
-        return list(range(len(want))), False
+        return list(range(len(want)))
     codes = {item: code for code, item in enumerate(dict.fromkeys(want + have))}
     equal = np.equal.outer([codes[item] for item in want], [codes[item] for item in have])
-    order, tied = [-1] * len(want), False
+    order = [-1] * len(want)
     while equal.any():
         runs = np.zeros((len(want) + 1, len(have) + 1), np.int16)
         for i in reversed(range(len(want))):
@@ -197,8 +262,7 @@ def _tile(want: list[Signature], have: list[Signature]) -> tuple[list[int], bool
         length = runs.max()
         for i, j in np.argwhere(runs == length).tolist():
             if not equal[i : i + length, j : j + length].diagonal().all():
-                tied = True
                 continue
             order[i : i + length] = range(j, j + length)
             equal[i : i + length] = equal[:, j : j + length] = False
-    return order, tied
+    return order

@@ -36,7 +36,7 @@ class Unit:
 
 
 def describe(shape: tuple[int, ...], normalised: bool) -> str:
-    return dims(shape) + " with batch norm" * normalised
+    return f"{dims(shape)} with batch norm" if normalised else dims(shape)
 
 
 def main_shape(layer: Layer) -> tuple[int, ...]:

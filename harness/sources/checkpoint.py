@@ -1,27 +1,34 @@
 """A checkpoint with a cfg as a source. Its tensors are placed by keys, shapes and order."""
 
 from harness.checkpoint.load import Checkpoint
-from harness.checkpoint.mapping import map_checkpoint
+from harness.checkpoint.mapping import Method, map_checkpoint
 from harness.checkpoint.units import Unit
+from harness.facts import Basis, Fact
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, per_filter
 from harness.sources.request import SourceRequest
+from harness.sources.scaling import Scaling, fills_first_layer
 from harness.sources.source import Source
+
+# Order and shape alone are no basis. The audit has to settle them.
+_BASES = {Method.FILE: Basis.GIVEN, Method.COMMENTS: Basis.GIVEN, Method.INDICES: Basis.READ}
 
 
 def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest) -> Source:
-    mapping = map_checkpoint(checkpoint, net, request.mapping)
     params = {}
+    if fills_first_layer(net, request):
+        params[0] = Scaling.stated(request, net.shape[0]).as_layer()
+    mapping = map_checkpoint(checkpoint, net, request.mapping, first=len(params))
     for index, unit in mapping.units.items():
         shapes = net.layers[index].arrays
         arrays = {name: checkpoint.array(key) for name, key in unit.keys.items()}
         arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
         _fold_implicit(checkpoint, unit, arrays)
         params[index] = Params(arrays, keys=unit.keys)
-    basis = {"index": "the layer indices in its keys", "file": "the mapping file"}
-    how = f"Mapped {len(params)} layers by {basis.get(mapping.basis, 'order and shape')}."
-    source = Source(net, params, checkpoint, movable=mapping.movable, doubt=mapping.doubt)
-    source.notes += [*checkpoint.notes, how]
+    source = Source(net, params, checkpoint, movable=mapping.movable)
+    source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
+    if mapping.method in _BASES:
+        source.claim(Fact.ORDER, _BASES[mapping.method], f"from {mapping.method}")
     return source
 
 

@@ -4,11 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.audit import audit
+from harness.checkpoint.audit import State, audit
+from harness.facts import Basis, Fact
 from harness.formats.fit import misfit, read_params, unusable
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params
 from harness.formats.weights import WeightsFile
+from harness.sources.input_range import weigh_input_range
+from harness.sources.order import weigh_order
+from harness.sources.request import SourceRequest
+from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
 
@@ -30,28 +35,35 @@ _READINGS = (
 )
 
 
-def from_weights(file: WeightsFile, net: Network, images: Sequence[Path]) -> Source:
+def from_weights(
+    file: WeightsFile, net: Network, images: Sequence[Path], trust_cfg: bool = False
+) -> Source:
     if fault := misfit(file, net) or unusable(file, net):
         return Source(net, {}, differences=[fault])
-    params = read_params(file, net)
-    result, fix = audit(net, params, list(params), images), "Convert the checkpoint again."
-    problem = result.problem
-    if result.params:
-        first = net.layers[min(result.params)]
-        message = f"{first.place()}: its batch-norm statistics belong to another layer."
-        problem = Difference(Cause.LAYERS_SWAPPED, first.index, message, fix)
-    for cause, how, undo in _READINGS if result.state in ("wrong", "cannot-tell") else ():
-        other = {i: Params(undo(p.arrays)) for i, p in params.items()}
-        if audit(net, other, [], images).state == "confirmed":
-            message = f"{file.path}: its batch-norm statistics fit only if {how}."
-            problem = Difference(cause, net.weighted[0].index, message, fix)
-    source = Source(net, params, audit="wrong" if problem else result.state)
+    source = Source(net, read_params(file, net))
     source.notes.append(
         "With no checkpoint and no --model, PyTorch read the same file. That proves that darknet "
         "runs it as the cfg says, and not that it equals any trained model."
     )
-    if problem:
-        source.differences.append(problem)
-    else:
-        source.notes.append(f"Audit: {result.state}; {result.message}.")
+    source.claim(Fact.ORDER, Basis.GIVEN, "as the .weights file has it")
+    found = audit(net, source.params, images)
+    misfits = found.bench and found.state in (State.WRONG, State.CANNOT_TELL)
+    if misfits and (fault := _misreading(file, source, images)):
+        source.audit = State.WRONG
+        source.differences.append(fault)
+        return source
+    request = SourceRequest(trust_cfg=trust_cfg)
+    weigh_order(source, request, found)
+    if source.audit != State.WRONG:
+        weigh_input_range(source, request, Scaling.stated(request, net.shape[0]), may_ask=False)
     return source
+
+
+def _misreading(file: WeightsFile, source: Source, images: Sequence[Path]) -> Difference | None:
+    for cause, how, undo in _READINGS:
+        other = {index: Params(undo(params.arrays)) for index, params in source.params.items()}
+        if audit(source.net, other, images).state == State.CONFIRMED:
+            message = f"{file.path}: its batch-norm statistics fit only if {how}."
+            first = source.net.weighted[0].index
+            return Difference(cause, first, message, "Convert the checkpoint again.")
+    return None

@@ -1,0 +1,83 @@
+"""The comments that we write above a cfg's layers, and a layer that we can add to any cfg."""
+
+import io
+import re
+from functools import lru_cache
+
+from harness.formats import cfg
+from harness.formats.layer import Layer
+from harness.formats.network import Network, parse_network
+
+SCALING_TITLE = "input scaling from --mean and --std"
+_COMMENT = re.compile(r"\s*#\s*(?P<index>\d{1,9})(?::\s*(?P<title>.*?))?\s*")  # "# 3: stem.conv"
+_INDEX_KEYS = ("layers", "from", "share_index")
+
+
+@lru_cache(maxsize=1)
+def _lines(text: str) -> tuple[str, ...]:
+    """With their ends, and numbered as the parser numbers them."""
+    return tuple(io.StringIO(text, newline=""))
+
+
+def _comment(net: Network, layer: Layer) -> re.Match[str] | None:
+    """A comment with another number than its layer's is older than the last edit."""
+    found = _COMMENT.fullmatch(_lines(net.text)[layer.section.line - 2])
+    return found if found and int(found["index"]) == layer.index else None
+
+
+def title(net: Network, layer: Layer) -> str:
+    """What `export` wrote above the layer: its module's name, or an operation. Or nothing."""
+    comment = _comment(net, layer)
+    return (comment["title"] or "") if comment else ""
+
+
+def is_helper(title: str) -> bool:
+    """Whether a layer with this title stands for an operation, as in "sub in forward"."""
+    return title == SCALING_TITLE or " in " in title
+
+
+def has_scaling_layer(net: Network) -> bool:
+    """Whether the first layer is one that we added to scale and shift each channel of the image."""
+    first = net.layers[0]
+    channels = net.shape[0]
+    return (
+        first.arrays == {"bias": (channels,), "kernel": (channels, 1, 1, 1)}
+        and first.shape == net.shape
+        and first["activation"] == "linear"
+        and is_helper(title(net, first))
+    )
+
+
+def with_scaling_layer(net: Network) -> Network:
+    """The same network behind a depthwise 1×1 convolution, so every index is one higher."""
+    if has_scaling_layer(net):
+        return net
+    changes = [(layer.section, _shifted_indices(layer)) for layer in net.layers]
+    lines = list(_lines(cfg.edit(net.text, changes)))
+    for layer in net.layers:
+        if _comment(net, layer):
+            above = layer.section.line - 2
+            lines[above] = re.sub(r"\d+", str(layer.index + 1), lines[above], count=1)
+    position = net.layers[0].section.line - 1
+    line_end = "\r\n" if lines[position].endswith("\r\n") else "\n"
+    if lines[position - 1].lstrip().startswith("#"):  # a comment stays with its layer
+        position -= 1
+    lines.insert(position, _scaling_section(net.shape[0]).replace("\n", line_end))
+    return parse_network("".join(lines), net.file)
+
+
+def _shifted_indices(layer: Layer) -> dict[str, str]:
+    """Negative indices count back from the layer, and stay as they are."""
+    shifted = {}
+    for key in _INDEX_KEYS:
+        value = layer.options.get(key)
+        indices = (value,) if isinstance(value, int) else value or ()
+        if any(index >= 0 for index in indices):
+            shifted[key] = cfg.spell([index + 1 if index >= 0 else index for index in indices])
+    return shifted
+
+
+def _scaling_section(channels: int) -> str:
+    count = str(channels)
+    values = {"filters": count, "size": "1", "stride": "1", "groups": count, "activation": "linear"}
+    return cfg.dump([cfg.Section("convolutional", values, f"0: {SCALING_TITLE}")]) + "\n"

@@ -1,0 +1,152 @@
+"""Hold the stated input scaling against what the first batch norm remembers of the training."""
+
+import numpy as np
+
+from harness.causes import Cause, Difference
+from harness.checkpoint.statistics import SIGNIFICANT
+from harness.checkpoint.training_input import TrainingInput, training_inputs
+from harness.errors import BadInput
+from harness.facts import Basis, Fact
+from harness.sources.request import SourceRequest
+from harness.sources.scaling import Scaling
+from harness.sources.source import Source
+
+SLACK = 0.01  # on a mean colour in 0..1: the kernels move on while the statistics are gathered
+DEVIATION_SLACK = 1.15  # a factor, for the same reason
+BLUISH = 0.02  # blue above red. Nine models trained on photographs have red ahead by 0.05 or more
+PHOTOGRAPH = 0.44  # the mean brightness of COCO, VOC and ImageNet
+ORDINARY = (0.15, 0.65)  # the brightness of ordinary images in 0..1
+NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
+
+_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+_BYTE = (0.00392157,)
+# What training code commonly does. Where two fit as well, the first is the more common.
+_HABITS = {
+    "plain 0..1": SourceRequest(),
+    "0..255": SourceRequest(std=_BYTE),
+    "ImageNet's mean and deviation": SourceRequest(mean=_IMAGENET_MEAN, std=(0.229, 0.224, 0.225)),
+    "-1..1": SourceRequest(mean=(0.5,), std=(0.5,)),
+    "0..255 less ImageNet's mean": SourceRequest(mean=_IMAGENET_MEAN, std=_BYTE),
+    "-0.5..0.5": SourceRequest(mean=(0.5,)),
+}
+
+
+def weigh_input_range(
+    source: Source, request: SourceRequest, lacking: Scaling, may_ask: bool = True
+) -> None:
+    """`lacking` is the part of the stated scaling that the layers do not hold yet.
+
+    A lone .weights file takes no options, so without `may_ask` weak evidence is only noted.
+    """
+    if any(found.cause == Cause.NORMALISATION for found in source.differences):
+        return  # the cfg lacks the model's own normalisation, so its layers tell nothing
+    stated = Scaling.stated(request, source.net.shape[0])
+    images = [_undone(seen, lacking) for seen in training_inputs(source.net, source.params)]
+    objection = _objection(source, images, stated, may_ask) if images else None
+    if objection and not request.trust_cfg:
+        source.differences.append(objection)
+        return
+    doubt = "against the first batch norm's evidence" if objection else ""
+    if not objection and images and _is_bluish(images[0]):
+        if may_ask and request.bgr is None and not request.trust_cfg and not source.differences:
+            raise _which_order(source, images[0])
+        doubt = "though the first batch norm suggests the other colour order"
+    _claim(source, request, bool(images), doubt)
+
+
+def _undone(seen: TrainingInput, scaling: Scaling) -> TrainingInput:
+    return seen.mapped(scaling.std, scaling.mean)
+
+
+def _is_possible(images: TrainingInput) -> bool:
+    """Values in 0..1 with a mean of m deviate by at most sqrt(m · (1 − m))."""
+    slack = SIGNIFICANT * images.error + SLACK
+    if (images.colour + slack < 0).any() or (images.colour - slack > 1).any():
+        return False
+    mean = min(float((images.colour + slack).max()), 0.5)  # padding can darken a brighter one
+    return bool(images.deviation <= DEVIATION_SLACK * np.sqrt(mean * (1 - mean)))
+
+
+def _is_bluish(images: TrainingInput) -> bool:
+    if len(images.colour) != 3:
+        return False
+    blue_less_red = np.array([-1, 0, 1])
+    error = np.sqrt(abs(blue_less_red @ images.covariance @ blue_less_red))
+    return bool(images.colour @ blue_less_red > max(BLUISH, SIGNIFICANT * error))
+
+
+def _objection(
+    source: Source, images: list[TrainingInput], stated: Scaling, takes_options: bool
+) -> Difference | None:
+    """`images` are the training images, if the stated scaling is right."""
+    fed = images[0].mapped(1 / stated.std, -stated.mean / stated.std)
+    found = (
+        f"{source.net.layers[0].place()}: the first batch norm was trained on input with a mean of "
+        f"{_numbers(fed.colour, 2)} and a deviation of at least {fed.deviation:.2g}"
+    )
+    if not any(map(_is_possible, images)):
+        stated_as = "these --mean and --std" if stated.rescales else "darknet's 0..1"
+        message = f"{found}, which no image gives with {stated_as}."
+        how = "Pass" if takes_options else "Convert the checkpoint again, and pass"
+        fix = f"{how} what the training code did to an image in 0..1. {_fitting_habits(fed)}"
+    elif stated.std.max() < NARROW_STD and _looks_plain(fed):
+        message = f"{found}. That is plain 0..1, and not what these --mean and --std give."
+        fix = "Leave them out."
+    else:
+        return None
+    fix += " If the statistics mislead, --trust-cfg overrides them."
+    return Difference(Cause.NORMALISATION, 0, message, fix)
+
+
+def _looks_plain(fed: TrainingInput) -> bool:
+    slack = SIGNIFICANT * fed.error
+    darkest, brightest = ORDINARY
+    ordinary = (fed.colour - slack > darkest).all() and (fed.colour + slack < brightest).all()
+    return bool(ordinary) and _is_possible(fed)
+
+
+def _fitting_habits(fed: TrainingInput) -> str:
+    """The common scalings under which the training images were possible, and not nearly blank."""
+    channels = len(fed.colour)
+    fitting = []
+    for name, habit in _HABITS.items():
+        if max(len(habit.mean), len(habit.std)) not in (0, 1, channels):
+            continue
+        images = _undone(fed, Scaling.stated(habit, channels))
+        if _is_possible(images) and images.deviation > SLACK:
+            unlike = round(abs(float(images.colour.mean()) - PHOTOGRAPH), 1)
+            fitting.append((unlike, f"{_options(habit) or 'no option'} ({name})"))
+    if not fitting:
+        return "The options are --mean and --std."
+    fitting.sort(key=lambda entry: entry[0])
+    return f"These would fit: {'; '.join(text for _, text in fitting)}."
+
+
+def _which_order(source: Source, images: TrainingInput) -> BadInput:
+    return BadInput(
+        f"{source.net.layers[0].place()}: expected more red than blue in the training images, as "
+        f"in photographs, but the first batch norm shows a mean of {_numbers(images.colour, 2)}. "
+        "If the training code read BGR, as OpenCV does, pass --bgr. If its images really were "
+        "bluish, pass --rgb."
+    )
+
+
+def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: str) -> None:
+    order = "BGR" if request.bgr else "RGB"
+    value = f"{order} with {_options(request)}" if _options(request) else f"{order} in 0..1"
+    given = request.mean or request.std or request.bgr is not None
+    if doubt and request.trust_cfg:
+        source.claim(Fact.INPUT_SCALING, Basis.GIVEN, f"{value}, by --trust-cfg, {doubt}")
+        return
+    support = "which fits the first batch norm" if has_evidence else "with no batch norm to test it"
+    basis = Basis.GIVEN if given else Basis.GUESSED
+    source.claim(Fact.INPUT_SCALING, basis, f"{value}, {doubt or support}")
+
+
+def _options(request: SourceRequest) -> str:
+    values = {"--mean": request.mean, "--std": request.std}
+    return " ".join(f"{name} {_numbers(given, 6)}" for name, given in values.items() if given)
+
+
+def _numbers(values: np.ndarray | tuple[float, ...], digits: int) -> str:
+    return ",".join(f"{float(f'{value:.{digits}g}'):g}" for value in values)

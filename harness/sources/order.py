@@ -1,0 +1,195 @@
+"""What the audit's findings mean for a source: a repair, a difference, a claim or a refusal."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from harness.causes import Cause, Difference
+from harness.checkpoint.audit import Audit, State
+from harness.checkpoint.mapping import read_mapping
+from harness.checkpoint.twins import twin_groups, undecided_twins
+from harness.checkpoint.units import HEAD
+from harness.console import listed
+from harness.errors import BadInput
+from harness.facts import Basis, Fact
+from harness.formats.cfg import spell
+from harness.formats.layer import Layer
+from harness.formats.params import Params
+from harness.sources.request import SourceRequest
+from harness.sources.source import Source
+
+_YAML_LAYER = re.compile(r"model\.\d+\.conv\.weight")  # a plain Conv in a YOLOv5 or YOLOv7 yaml
+
+
+def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
+    """Only tensors that were placed by order alone are moved. Anything stated has to be right."""
+    repairable = audit.moved.keys() <= set(source.movable)
+    if repairable:
+        source.params.update(audit.moved)
+    problem = _objection(source, request, audit, repairable)
+    if problem:
+        source.audit = State.WRONG
+        source.differences.append(problem)
+        return
+    if source.checkpoint and not source.binding:
+        _settle_twins(source, request, audit)
+    source.audit = State.CANNOT_TELL if audit.state == State.WRONG else audit.state
+    if audit.moved:
+        source.notes.append(f"The batch-norm statistics show another order: {_moves(audit)}.")
+    if source.audit != State.CANNOT_TELL:
+        source.notes.append(f"Audit: {audit.state}; {audit.message}.")
+        source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
+    elif audit.state == State.WRONG:
+        source.notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.stray}.")
+    elif audit.bench or not source.binding:
+        source.notes.append(f"Audit: cannot confirm the wiring, because {audit.message}.")
+
+
+def _objection(
+    source: Source, request: SourceRequest, audit: Audit, repairable: bool
+) -> Difference | None:
+    if audit.rewired:
+        return _rewired(source, audit)
+    if not repairable:
+        return _swapped(source, request, audit)
+    if request.trust_cfg:
+        return None
+    if audit.stray is not None:
+        message = (
+            f"{source.net.layers[audit.stray].place()}: {audit.message}. It, or the layer before "
+            "it, is wired wrongly."
+        )
+        own = "the code" if source.binding else "the cfg"
+        fix = (
+            f"Use {own} that these weights were trained with. If the layer was changed on purpose "
+            "since, pass --trust-cfg."
+        )
+        return Difference(Cause.WIRING, audit.stray, message, fix)
+    return _yaml_concatenation(source) if audit.state == State.CANNOT_TELL else None
+
+
+def _moves(audit: Audit) -> str:
+    return listed([f"layer {index} takes {p.key}" for index, p in audit.moved.items()], 20)
+
+
+def _swapped(source: Source, request: SourceRequest, audit: Audit) -> Difference:
+    first = source.net.layers[min(audit.moved)]
+    if source.binding or source.checkpoint:
+        message = f"{first.place()}: the batch-norm statistics fit better if {_moves(audit)}."
+    else:
+        message = (
+            f"{first.place()}: the batch-norm statistics fit better if layers "
+            f"{listed(list(audit.moved))} change places."
+        )
+    if source.binding:
+        fix = "Call these modules in that order in the model's forward, as the training code did."
+    elif source.checkpoint:
+        mapping = _mapping(source, request, source.params | audit.moved)
+        fix = (
+            f"Use this model's own cfg, or save this as a file and pass it as --mapping: {mapping}"
+        )
+    else:
+        fix = "Convert the checkpoint again."
+    return Difference(Cause.LAYERS_SWAPPED, first.index, message, fix)
+
+
+def _rewired(source: Source, audit: Audit) -> Difference:
+    layers = source.net.layers
+    index, sources = next(iter(audit.rewired.items()))
+    first = layers[index]
+    is_reversed = first.kind == "route" and len(sources) > 1 and sources == first.sources[::-1]
+    found = "these layers were joined in the opposite order"
+    if not is_reversed:
+        found = f"it was fed layers {listed(sources)}, and not {listed(first.sources)}"
+    message = (
+        f"{first.place(_input_key(first))}: the batch-norm statistics show that in training "
+        f"{found}."
+    )
+    if source.binding:  # the kernels follow the model, so an edit of the cfg would change nothing
+        node = source.binding.nodes.get(index)
+        where = f", at {node.origin.place()}" if node else ""
+        fix = f"Make the model's forward do the same{where}."
+    else:
+        edits = [_edit(layers[i], better) for i, better in audit.rewired.items()]
+        fix = f"Write {'; '.join(edits)}."
+        if is_reversed and source.checkpoint:
+            fix += " Or pass --model, which repairs it."
+    cause = Cause.REVERSED_CONCAT if is_reversed else Cause.WIRING
+    return Difference(cause, index, message, fix)
+
+
+def _input_key(layer: Layer) -> str:
+    return "layers" if layer.kind == "route" else "from"
+
+
+def _edit(layer: Layer, sources: tuple[int, ...]) -> str:
+    """The line that gives a layer these inputs, spelt as the cfg spells them now."""
+    key = _input_key(layer)
+    count = len(layer[key])
+    spelling = dict(zip(layer.sources[-count:], layer[key], strict=True))
+    values = [spelling.get(index, index - layer.index) for index in sources[-count:]]
+    return f"{key}={spell(values)} at line {layer.line(key)}"
+
+
+def _yaml_concatenation(source: Source) -> Difference | None:
+    """The yamls of YOLOv5 and YOLOv7 join the newest layer first, and YOLOv7's cfg the oldest.
+
+    Every shape fits either way, so without statistics only the keys can betray it.
+    """
+    if source.binding or not any(HEAD.fullmatch(p.key) for p in source.params.values()):
+        return None
+    routes = []
+    for layer in source.net.layers:
+        readers = [source.params.get(x.index) for x in source.net.readers[layer.index]]
+        in_yaml = any(params and _YAML_LAYER.search(params.key) for params in readers)
+        if layer.kind == "route" and in_yaml and layer.sources[0] != max(layer.sources):
+            routes.append(layer)
+    if not routes:
+        return None
+    message = (
+        f"{routes[0].place('layers')}: the keys are those of YOLOv7 or YOLOv5, whose code joins "
+        "these layers in the opposite order, and no statistics show that this model differs."
+    )
+    edits = "; ".join(_edit(route, route.sources[::-1]) for route in routes)
+    fix = f"Write {edits}. Or pass --model, which repairs it, or --trust-cfg if the cfg is right."
+    return Difference(Cause.REVERSED_CONCAT, routes[0].index, message, fix)
+
+
+def _settle_twins(source: Source, request: SourceRequest, audit: Audit) -> None:
+    assert source.checkpoint
+    if twins := undecided_twins(source.net, source.params, source.movable, audit.bench):
+        first, second = twins
+        why = "no batch-norm statistics tell them apart"
+        if audit.state == State.CANNOT_TELL:
+            why = audit.message
+        raise BadInput(
+            f"{source.checkpoint.path}: cannot tell which tensors belong to which layer. "
+            f"{source.params[first.index].key} and {source.params[second.index].key} both fit "
+            f"layers {first.index} and {second.index} of {source.net.file}, and {why}. Pass "
+            "--model. Or check this mapping against the model's forward, save it as a file and "
+            f"pass it as --mapping: {_mapping(source, request, source.params)}"
+        )
+    if Fact.ORDER not in source.claims:
+        detail = "no two layers have the same shape"
+        if twin_groups(source.net, source.params, source.movable):
+            detail = "from the shapes and the batch-norm statistics"
+        source.claim(Fact.ORDER, Basis.READ, detail)
+
+
+def _mapping(source: Source, request: SourceRequest, params: Mapping[int, Params]) -> str:
+    """JSON that places every twin, and keeps what the user's own mapping file says besides."""
+    pins, ignore = read_mapping(request.mapping, source.net) if request.mapping else ({}, [])
+    keyed = [index for index in params if params[index].keys]
+    twins = [layer.index for group in twin_groups(source.net, params, keyed) for layer in group]
+    entries: dict[str, object] = {}
+    for index in sorted({*twins, *pins}):
+        keys = params[index].keys
+        name = params[index].key.removesuffix(".weight")
+        pairs_by_hand = any(len(names) > 1 for names in pins.values())
+        if pairs_by_hand and {"kernel", "variance"} <= keys.keys():
+            entries[str(index)] = [name, keys["variance"].removesuffix(".running_var")]
+        else:
+            entries[str(index)] = name
+    if ignore:
+        entries["ignore"] = ignore
+    return json.dumps(entries)
