@@ -32,7 +32,9 @@ FITS = 0.35  # correct layers stay below this even on another kind of image
 CURED = 0.6  # a better wiring leaves at most this share of the suspect's misfit
 GLARING = 1.5 * FITS
 OUTLIER = 5  # times the usual misfit of the other layers
-# Other images move a layer's means, but leave their pattern across filters.
+# Other images move a layer's means, but leave their pattern across filters, unless they drown it
+# in a much stronger one. A foreign layer has another pattern of about the same strength.
+SAME_STRENGTH = 2.5  # a factor
 UNRELATED = 0.3  # a correlation with the running means
 PATTERN_FILTERS = 24  # fewer are unrelated by chance too often
 
@@ -124,10 +126,15 @@ def _best_change(bench: Bench, suspect: Layer) -> Change | None:
     """Another input is the last resort: there are many to try, and one may fit by luck."""
     nearby = [suspect, *_feeders(bench, suspect)]
     likely = [*_swaps(bench, nearby), *_reversals(bench, nearby)]
-    best = _best_of(bench, suspect, likely)
-    if not best and bench.fits[suspect.index].misfit > FITS:
-        return _best_of(bench, suspect, list(_other_inputs(bench, nearby)))
-    return best
+    if best := _best_of(bench, suspect, likely):
+        return best
+    # After short training every mean falls short, so any weaker input would fit better.
+    misfits = _judged(bench)
+    if not misfits or statistics.median(misfits.values()) > SUSPECT:
+        return None
+    if bench.fits[suspect.index].misfit < FITS:  # chains of shortcuts are slow to try
+        nearby = [layer for layer in nearby if layer.kind == "route"]
+    return _best_of(bench, suspect, list(_other_inputs(bench, nearby)))
 
 
 def _best_of(bench: Bench, suspect: Layer, changes: list[Change]) -> Change | None:
@@ -147,9 +154,12 @@ def _best_of(bench: Bench, suspect: Layer, changes: list[Change]) -> Change | No
 
 def _beyond_luck(bench: Bench, change: Change, fits: dict[int, Fit]) -> bool:
     pairs = bench.paired(change, fits)
-    before = np.array([error for _, old, _ in pairs for error in old.errors])
-    after = np.array([error for _, _, new in pairs for error in new.errors])
-    return significance(before, after) > SIGNIFICANT
+    errors = [(old.errors, new.errors) for _, old, new in pairs]
+    if errors:  # small layers may only be convincing together
+        errors.append(
+            (np.hstack([old for old, _ in errors]), np.hstack([new for _, new in errors]))
+        )
+    return any(significance(old, new) > SIGNIFICANT for old, new in errors)
 
 
 def _feeders(bench: Bench, layer: Layer) -> list[Layer]:
@@ -231,5 +241,7 @@ def _is_unrelated(fit: Fit) -> bool:
     """Whether the observed means are no guide to the running ones."""
     observed = fit.expected + fit.shift
     if len(observed) < PATTERN_FILTERS or not (observed.std() and fit.expected.std()):
+        return False
+    if not 1 / SAME_STRENGTH < observed.std() / fit.expected.std() < SAME_STRENGTH:
         return False
     return bool(np.corrcoef(observed, fit.expected)[0, 1] < UNRELATED)

@@ -13,9 +13,11 @@ from harness.checkpoint.units import Signature, Unit, describe, main_shape, numb
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
-from harness.formats.editing import is_helper, title
+from harness.formats.editing import has_scaling_layer, is_helper, title
 from harness.formats.layer import Layer
 from harness.formats.network import Network
+
+_SCALING_ADVICE = "Pass the --mean and --std that this cfg was written with, or --model."
 
 
 class Method(StrEnum):
@@ -119,9 +121,8 @@ def _by_comments(parts: list[Unit], fitter: "_Fitter") -> dict[int, Unit] | None
             return None
         found[layer.index] = unit
     if found and helpers:
-        advice = "Pass --model."
-        if helpers[0].index == 0:
-            advice = "Pass the --mean and --std that it was written with, or --model."
+        scales = helpers[0].index == 0 and has_scaling_layer(fitter.net)
+        advice = _SCALING_ADVICE if scales else "Pass --model."
         raise BadInput(
             f"{helpers[0].place()}: this layer was added for '{titles[helpers[0].index]}', and "
             f"{fitter.checkpoint.path} holds no tensors for it. {advice}"
@@ -190,6 +191,8 @@ class _Fitter:
         if unit and (channels := self._fitting_channels(layer, unit)):
             line = self.net.section.lines["channels"]
             advice = f"It would fit channels={channels} at line {line}."
+        elif layer.index == 0 and has_scaling_layer(self.net):
+            advice = _SCALING_ADVICE
         heads = [reader for reader in self.net.readers[layer.index] if "mask" in reader.options]
         if unit and heads and unit.shape[1:] == main_shape(layer)[1:]:
             classes = heads[0]["classes"] + (unit.shape[0] - layer.shape[0]) / len(heads[0]["mask"])

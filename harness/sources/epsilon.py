@@ -26,7 +26,7 @@ from harness.sources.source import Source
 
 PYTORCH_EPS = 1e-5
 COMMON = (1e-5, 1e-4, 1e-3)  # every code base that we know uses one of these
-NOTICEABLE = 0.05  # a change in a score between 0 and 1
+NOTICEABLE = 0.02  # a change in a score between 0 and 1
 NEGLIGIBLE = 1e-4  # a change in a variance, as a share of it
 
 

@@ -14,13 +14,14 @@ from harness.sources.source import Source
 SLACK = 0.01  # on a mean colour in 0..1: the kernels move on while the statistics are gathered
 DEVIATION_SLACK = 1.15  # a factor, for the same reason
 BLUISH = 0.02  # blue above red. Nine models trained on photographs have red ahead by 0.05 or more
-PHOTOGRAPH = 0.44  # the mean brightness of COCO, VOC and ImageNet
+PHOTOGRAPH = (0.47, 0.45, 0.41)  # the mean colour that those models remember
+PHOTOGRAPH_FLOOR = 0.2  # and their usual floor for the deviation
 ORDINARY = (0.15, 0.65)  # the brightness of ordinary images in 0..1
 NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _BYTE = (0.00392157,)
-# What training code commonly does. Where two fit as well, the first is the more common.
+# What training code commonly does.
 _HABITS = {
     "plain 0..1": SourceRequest(),
     "0..255": SourceRequest(std=_BYTE),
@@ -114,12 +115,18 @@ def _fitting_habits(fed: TrainingInput) -> str:
             continue
         images = _undone(fed, Scaling.stated(habit, channels))
         if _is_possible(images) and images.deviation > SLACK:
-            unlike = round(abs(float(images.colour.mean()) - PHOTOGRAPH), 1)
-            fitting.append((unlike, f"{_options(habit) or 'no option'} ({name})"))
+            fitting.append(
+                (_unlike_photographs(images), f"{_options(habit) or 'no option'} ({name})")
+            )
     if not fitting:
         return "The options are --mean and --std."
     fitting.sort(key=lambda entry: entry[0])
     return f"These would fit: {'; '.join(text for _, text in fitting)}."
+
+
+def _unlike_photographs(images: TrainingInput) -> float:
+    colour = PHOTOGRAPH if len(images.colour) == len(PHOTOGRAPH) else np.mean(PHOTOGRAPH)
+    return float(np.abs(images.colour - colour).max()) + abs(images.deviation - PHOTOGRAPH_FLOOR)
 
 
 def _which_order(source: Source, images: TrainingInput) -> BadInput:

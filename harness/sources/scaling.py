@@ -39,9 +39,9 @@ class Scaling:
 
     def as_layer(self) -> Params:
         """The mean and the deviation as a depthwise 1×1 convolution."""
-        kernel = (1 / self.std).reshape(-1, 1, 1, 1)
-        bias = -self.mean / self.std
-        return Params({"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)})
+        gain = 1 / self.std.astype(np.float32)  # rounded as when a model is traced
+        bias = -self.mean.astype(np.float32) * gain
+        return Params({"kernel": gain.reshape(-1, 1, 1, 1), "bias": bias})
 
 
 def _per_channel(option: str, values: tuple[float, ...], channels: int) -> np.ndarray:

@@ -18,10 +18,14 @@ from torch import nn
 
 import harness
 from harness import BadInput
+from harness.facts import Fact
 from harness.formats.network import read_network
 from harness.sample.model import ShapesYolo
+from harness.sources.read import read_source
+from harness.sources.request import SourceRequest
 from tests.support import detectors
 from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted, params_of, saved, state
+from tests.support.retrained import confirmed_mapping, edited_as_advised, fused, sample
 from tests.support.seeded import photos, seeded
 
 
@@ -200,16 +204,18 @@ def test_a_bias_before_the_batch_norm(here):
 
 
 def test_an_already_fused_checkpoint(here):
-    model = ShapesYolo().eval()
-    model.load_state_dict(state())
-    for part in list(model.modules()):
-        if isinstance(part, nn.Sequential) and isinstance(part[1], nn.BatchNorm2d):
-            part[0], part[1] = nn.utils.fuse_conv_bn_eval(part[0], part[1]), nn.Identity()
-    assert (
-        harness.convert(saved(model.state_dict()), cfg=CFG, output="out.weights").audit
-        == "cannot-tell"
-    )
+    file = saved(fused(sample()).state_dict())
+    converted(file, mapping=confirmed_mapping(file, CFG))
     same_function()
+
+
+def test_grey_weights_say_which_channels_would_fit(here):
+    tensors = state()
+    tensors["stem.0.0.weight"] = tensors["stem.0.0.weight"].sum(1, keepdim=True)
+    with pytest.raises(BadInput, match="would fit channels=1") as refusal:
+        converted(saved(tensors))
+    grey = edited_as_advised(CFG, refusal.value)
+    assert len(converted("model.pth", grey)) == 20 + 4 * read_network(grey).floats
 
 
 def with_implicit_heads(name):
@@ -293,8 +299,8 @@ def test_the_code_base_decides_the_epsilon(here):
     assert converted(saved(by_index("conv_{}", "batch_norm_{}"))) == converted()
     archive = saved({"model": by_index("Conv2d", "BatchNorm2d"), "epoch": 9})
     assert converted(archive) == converted(bn_eps=1e-4)
-    note = harness.convert(archive, cfg=CFG, output="a.weights").notes[2]
-    assert re.search(r"0.0001: as in ultralytics.* 1e-05 would move the scores by up to \d", note)
+    claim = read_source(SourceRequest(archive), read_network(CFG)).claims[Fact.EPSILON]
+    assert re.search(r"0.0001, as in .* 1e-05 would move the scores by up to \d", claim.detail)
 
 
 def test_a_code_base_that_decodes_differently_is_refused(here):
