@@ -53,7 +53,7 @@ class Audit:
     bench: Bench | None = None  # with the best wiring found; None if there are no statistics
     moved: dict[int, Params] = field(default_factory=dict)  # tensors that fit better elsewhere
     rewired: dict[int, tuple[int, ...]] = field(default_factory=dict)  # inputs that fit better
-    stray: int | None = None  # a layer whose statistics have nothing to do with its input
+    miswired: int | None = None  # the layer that the message is about, if the state is wrong
 
 
 def audit(
@@ -215,7 +215,13 @@ def _verdict(bench: Bench, params: Mapping[int, Params]) -> Audit:
     moved = {index: p for index, p in bench.params.items() if p is not params[index]}
     rewired = {i: found for i, found in sorted(bench.rewired.items()) if found != layers[i].sources}
     if rewired:
-        return Audit(State.WRONG, "another wiring fits better", bench, moved, rewired)
+        # Neighbouring layers are alike, so the input that fits best need not be the right one.
+        index = min(rewired)
+        message = (
+            "the batch-norm statistics after it fit clearly better with other inputs than layers "
+            f"{listed(layers[index].sources)}, such as {listed(rewired[index])}"
+        )
+        return Audit(State.WRONG, message, bench, moved, rewired, index)
     misfits = _judged(bench)
     if not misfits:
         return Audit(State.CANNOT_TELL, "too few batch norms can be measured", bench, moved)
@@ -224,9 +230,10 @@ def _verdict(bench: Bench, params: Mapping[int, Params]) -> Audit:
         if misfit > max(OUTLIER * usual, GLARING) and _is_unrelated(bench.fits[index]):
             message = (
                 f"its batch-norm statistics miss what it is fed by {misfit:.2f} deviations, where "
-                f"other layers miss by {usual:.2f}, and show no trace of it"
+                f"other layers miss by {usual:.2f}, and show no trace of it. It, or the layer "
+                "before it, is wired wrongly"
             )
-            return Audit(State.WRONG, message, bench, moved, stray=index)
+            return Audit(State.WRONG, message, bench, moved, miswired=index)
     if bad := [index for index, misfit in misfits.items() if misfit > FITS]:
         message = (
             f"the statistics of layers {listed(bad)} do not fit these images: the weights may be "

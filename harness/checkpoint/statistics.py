@@ -90,7 +90,7 @@ class Bench:
 
     def swap(self, pairs: Iterable[tuple[int, int]]) -> Change:
         """The change in which each pair of layers trades its tensors."""
-        params = {}
+        params: dict[int, Params] = {}
         for a, b in pairs:
             params |= {a: self.params[b], b: self.params[a]}
         return Change(params)

@@ -67,7 +67,7 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
     variance = norm.arrays["variance"][live].astype(np.float64)
     weights = 1 / np.sqrt(variance)
     slopes = response.slopes[live] * weights[:, None]
-    inputs = []
+    inputs: list[TrainingInput] = []
     for leftover in LEFTOVERS[norm.arrays["variance"].min().clip(0) >= LEFTOVERS]:
         deviations = np.sqrt((variance - leftover).clip(0) / (1 - leftover))
         floor = float((deviations / response.reach[live]).max())

@@ -40,7 +40,7 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
         source.notes.append(f"Audit: {audit.state}; {audit.message}.")
         source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
     elif audit.state == State.WRONG:
-        source.notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.stray}.")
+        source.notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.miswired}.")
     elif audit.bench or not source.binding:
         source.notes.append(f"Audit: cannot confirm the wiring, because {audit.message}.")
 
@@ -48,23 +48,18 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
 def _objection(
     source: Source, request: SourceRequest, audit: Audit, repairable: bool
 ) -> Difference | None:
-    if audit.rewired:
-        return _rewired(source, audit)
+    rewired = [source.net.layers[index] for index in audit.rewired]
+    if routes := [x for x in rewired if audit.rewired[x.index] == x.sources[::-1]]:
+        return _reversed(source, routes)
     if not repairable:
         return _swapped(source, request, audit)
     if request.trust_cfg:
         return None
-    if audit.stray is not None:
-        message = (
-            f"{source.net.layers[audit.stray].place()}: {audit.message}. It, or the layer before "
-            "it, is wired wrongly."
-        )
+    if audit.miswired is not None:
+        message = f"{source.net.layers[audit.miswired].place()}: {audit.message}."
         own = "the code" if source.binding else "the cfg"
-        fix = (
-            f"Use {own} that these weights were trained with. If the layer was changed on purpose "
-            "since, pass --trust-cfg."
-        )
-        return Difference(Cause.WIRING, audit.stray, message, fix)
+        fix = f"Use {own} that these weights were trained with. If this is it, pass --trust-cfg."
+        return Difference(Cause.WIRING, audit.miswired, message, fix)
     return _yaml_concatenation(source) if audit.state == State.CANNOT_TELL else None
 
 
@@ -93,42 +88,26 @@ def _swapped(source: Source, request: SourceRequest, audit: Audit) -> Difference
     return Difference(Cause.LAYERS_SWAPPED, first.index, message, fix)
 
 
-def _rewired(source: Source, audit: Audit) -> Difference:
-    layers = source.net.layers
-    index, sources = next(iter(audit.rewired.items()))
-    first = layers[index]
-    is_reversed = first.kind == "route" and len(sources) > 1 and sources == first.sources[::-1]
-    found = "these layers were joined in the opposite order"
-    if not is_reversed:
-        found = f"it was fed layers {listed(sources)}, and not {listed(first.sources)}"
+def _reversed(source: Source, routes: list[Layer]) -> Difference:
+    first = routes[0]
     message = (
-        f"{first.place(_input_key(first))}: the batch-norm statistics show that in training "
-        f"{found}."
+        f"{first.place('layers')}: the batch-norm statistics show that in training these layers "
+        "were joined in the opposite order."
     )
     if source.binding:  # the kernels follow the model, so an edit of the cfg would change nothing
-        node = source.binding.nodes.get(index)
+        node = source.binding.nodes.get(first.index)
         where = f", at {node.origin.place()}" if node else ""
-        fix = f"Make the model's forward do the same{where}."
+        fix = f"Reverse the concatenation in the model's forward{where}."
+    elif source.checkpoint:
+        fix = f"Write {_reversals(routes)}. Or pass --model, which repairs it."
     else:
-        edits = [_edit(layers[i], better) for i, better in audit.rewired.items()]
-        fix = f"Write {'; '.join(edits)}."
-        if is_reversed and source.checkpoint:
-            fix += " Or pass --model, which repairs it."
-    cause = Cause.REVERSED_CONCAT if is_reversed else Cause.WIRING
-    return Difference(cause, index, message, fix)
+        fix = f"Write {_reversals(routes)}."
+    return Difference(Cause.REVERSED_CONCAT, first.index, message, fix)
 
 
-def _input_key(layer: Layer) -> str:
-    return "layers" if layer.kind == "route" else "from"
-
-
-def _edit(layer: Layer, sources: tuple[int, ...]) -> str:
-    """The line that gives a layer these inputs, spelt as the cfg spells them now."""
-    key = _input_key(layer)
-    count = len(layer[key])
-    spelling = dict(zip(layer.sources[-count:], layer[key], strict=True))
-    values = [spelling.get(index, index - layer.index) for index in sources[-count:]]
-    return f"{key}={spell(values)} at line {layer.line(key)}"
+def _reversals(routes: list[Layer]) -> str:
+    edits = (f"layers={spell(x['layers'][::-1])} at line {x.line('layers')}" for x in routes)
+    return "; ".join(edits)
 
 
 def _yaml_concatenation(source: Source) -> Difference | None:
@@ -150,7 +129,7 @@ def _yaml_concatenation(source: Source) -> Difference | None:
         f"{routes[0].place('layers')}: the keys are those of YOLOv7 or YOLOv5, whose code joins "
         "these layers in the opposite order, and no statistics show that this model differs."
     )
-    edits = "; ".join(_edit(route, route.sources[::-1]) for route in routes)
+    edits = _reversals(routes)
     fix = f"Write {edits}. Or pass --model, which repairs it, or --trust-cfg if the cfg is right."
     return Difference(Cause.REVERSED_CONCAT, routes[0].index, message, fix)
 

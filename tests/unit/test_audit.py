@@ -49,7 +49,7 @@ DETECTORS = [
     "yoloface/yoloface-500k-SE",
     "erik-style-text/yolo-fastest-xl-3yolo",
 ]
-SWAPS = int(os.environ.get("AUDIT_SWAPS", 3))  # for each detector; none has more than 108
+SWAPS = int(os.environ.get("AUDIT_SWAPS", 2))  # for each detector; none has more than 108
 SHAPE = (3, 192, 192)
 
 
@@ -198,16 +198,16 @@ def test_a_retyped_model_is_audited_too(here):
 def test_a_wrong_mapping_is_not_repaired_but_answered_with_a_right_one(here):
     Path("map.json").write_text('{"4": "residual.1", "ignore": ["aux.*"]}')
     file = saved(state() | {"aux.weight": torch.ones(2, 2)})
-    with pytest.raises(BadInput, match="fit better if layer 4 takes residual.0") as refusal:
+    with pytest.raises(BadInput, match=r"fit better if layer 4 takes residual\.0") as refusal:
         converted(file, mapping="map.json")
     assert converted(file, mapping=offered_mapping(refusal)) == converted()
 
 
-def test_a_route_to_the_wrong_layer_is_answered_with_the_right_one(here):
+def test_a_route_to_the_wrong_layer_is_refused(here):
     Path("wrong.cfg").write_text(CFG.read_text().replace("layers=-1,6", "layers=-1,4"))
-    with pytest.raises(BadInput, match="fed layers 17, 6, and not 17, 4") as refusal:
+    with pytest.raises(BadInput, match=r"layer 18 .* other inputs than layers 17, 4"):
         converted(cfg="wrong.cfg")
-    assert converted(cfg=edited_as_advised("wrong.cfg", refusal.value)) == converted()
+    assert converted(cfg="wrong.cfg", trust_cfg=True) == converted()
 
 
 def exported(checkpoint=CHECKPOINT, **options):

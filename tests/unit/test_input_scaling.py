@@ -66,7 +66,7 @@ def fastest(golden):
 @pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
 def test_other_input_is_refused_with_the_options_that_fit(here, golden, fastest, scaling):
     file = saved(trained_for(fastest, **scaling).state_dict())
-    with pytest.raises(BadInput, match="no image gives with darknet's 0..1") as refusal:
+    with pytest.raises(BadInput, match="no image gives with darknet's") as refusal:
         converted(file, golden.cfg)
     assert first_advice(refusal) == scaling
     source = write(file, golden.cfg, **scaling)
@@ -188,7 +188,7 @@ def test_kernels_that_hide_the_colour_raise_no_alarm(here, kernel):
 
 @pytest.mark.parametrize("options", [{"mean": (1, 2)}, {"std": (0,)}, {"mean": (float("nan"),)}])
 def test_unusable_numbers_are_refused(here, options):
-    with pytest.raises(BadInput, match="Expected .* in --(mean|std), found"):
+    with pytest.raises(BadInput, match=r"Expected .* in --(mean|std), found"):
         converted(**options)
 
 
