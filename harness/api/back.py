@@ -36,7 +36,9 @@ def write_checkpoint(
         source.require_agreement()
         state, notes = _under_their_keys(net, params, source, verbatim), source.notes
     else:
-        request.refuse_options("the way back uses our own keys without --model or --template")
+        reason = "the way back uses our own keys without --model or --template"
+        request.refuse_options(reason)
+        inapplicable(reason, trust_cfg=request.trust_cfg or None)
         source, state = Source(net, {}), Darknet(net, params).state_dict()
         notes = ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
     state = {

@@ -57,7 +57,7 @@ def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> 
         raise BadInput(str(problem))
     if not wanted.checkpoint and wanted.model is None:
         wanted.refuse_options("a .weights file is checked alone here, with no checkpoint or model")
-        return from_weights(file, net, wanted.images)
+        return from_weights(file, net, wanted.images, wanted.trust_cfg)
     source = read_source(wanted, net)
     if fault := file_fault(file, net, source.params):
         source.differences.insert(0, fault)

@@ -1,6 +1,9 @@
 """The user's own module as a source. Its graph says which tensors belong to which layer."""
 
+import copy
 from typing import TYPE_CHECKING
+
+from torch import nn
 
 from harness.checkpoint.load import Checkpoint, load_checkpoint
 from harness.console import listed
@@ -10,7 +13,7 @@ from harness.formats.network import Network
 from harness.sources.class_repair import fix_lone_class
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.model import Model, open_module
+from harness.tracing.model import Model, batch_norms, open_module
 
 if TYPE_CHECKING:
     from harness.tracing.bind import Binding
@@ -23,7 +26,19 @@ def open_model(request: SourceRequest) -> tuple[Model, Checkpoint | None]:
         raise BadInput("Expected --model MODULE:FACTORY, found none.")
     checkpoint = load_checkpoint(request.checkpoint, request.entry) if request.checkpoint else None
     module = open_module(request.model, checkpoint)
+    if request.bn_eps:
+        module = _with_eps(module, request.bn_eps)
     return Model(module, request.mean, request.std, bool(request.bgr)), checkpoint
+
+
+def _with_eps(module: nn.Module, eps: float) -> nn.Module:
+    """So that both sides compute with --bn-eps. The user's own module stays as it is."""
+    if all(norm.eps == eps for norm in batch_norms(module)):
+        return module
+    module = copy.deepcopy(module)
+    for norm in batch_norms(module):
+        norm.eps = eps
+    return module
 
 
 def from_model(

@@ -36,7 +36,6 @@ class SourceRequest:
             reason,
             mapping=self.mapping,
             bn_eps=self.bn_eps,
-            trust_cfg=self.trust_cfg or None,
             mean=self.mean,
             std=self.std,
             bgr=self.bgr or None,

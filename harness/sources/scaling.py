@@ -106,6 +106,7 @@ def take_scaling(source: Source, scaling: Scaling, may_add_layers: bool) -> None
         shifted = {index + 1: params for index, params in source.params.items()}
         source.params = {0: scaling.as_layer()} | shifted
         source.movable = [index + 1 for index in source.movable]
+        source.sure_classes = {index + 1: count for index, count in source.sure_classes.items()}
         source.finite = {index + 1 for index in source.finite}
 
 

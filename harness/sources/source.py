@@ -26,7 +26,6 @@ class Source:
     binding: "Binding | None" = None
     drafted: bool = False  # we wrote the cfg, so a fix has to name options and not its lines
     movable: list[int] = field(default_factory=list)  # layers whose tensors rest on order alone
-    doubt: str = ""  # why that order may not be trusted without other evidence
     differences: list[Difference] = field(default_factory=list)  # evidence against a fact
     claims: dict[Fact, Claim] = field(default_factory=dict)
     # The layers whose class output was fixed at 1, each with its head's number of anchors.

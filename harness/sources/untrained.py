@@ -7,7 +7,7 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.model import open_module
+from harness.tracing.model import batch_norms, open_module
 
 _OTHER_SEED = 1
 
@@ -24,14 +24,10 @@ def untrained_reason(source: Source) -> str:
     """What the module shows by itself."""
     if source.checkpoint or not source.binding:
         return ""
-    norms = [part for part in source.binding.model.module.modules() if _has_statistics(part)]
+    norms = batch_norms(source.binding.model.module)
     if norms and all(map(_is_fresh, norms)):
         return "no batch norm has ever seen an image"
     return ""
-
-
-def _has_statistics(part: nn.Module) -> bool:
-    return getattr(part, "running_var", None) is not None
 
 
 def _is_fresh(norm: nn.Module) -> bool:

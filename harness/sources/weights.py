@@ -10,11 +10,11 @@ from harness.formats.fit import misfit, read_params, unusable
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params
 from harness.formats.weights import WeightsFile
-from harness.sources.input_range import weigh_input_range
-from harness.sources.order import weigh_order
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.input_range import weigh_input_range
+from harness.sources.statistics.order import weigh_order
 
 
 def _from_hwio(a: Arrays) -> Arrays:

@@ -69,6 +69,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def batch_norms(module: nn.Module) -> list[Any]:
+    """Of any class, since many libraries have frozen or fused ones of their own."""
+    parts = module.modules()
+    return [p for p in parts if getattr(p, "running_var", None) is not None and hasattr(p, "eps")]
+
+
 def open_module(
     source: ModelSource, checkpoint: Checkpoint | None = None, seed: int = 0
 ) -> nn.Module:

@@ -45,7 +45,7 @@ def test_full_yolov3(source, tmp_path, model):
     assert (tmp_path / "v3.weights").stat().st_size == 248_007_048
     result = json.loads((tmp_path / "result.json").read_text())
     assert result["boxes_matched"] > 10
-    assert result["audit"] == ("not-needed" if model else "confirmed")
+    assert result["audit"] == "confirmed"
 
 
 @pytest.mark.parametrize("name", ["beta and gamma swapped", "HWIO", "20-byte header, version 0.0"])

@@ -191,7 +191,7 @@ def test_case_6_the_order_of_declaration_does_not_matter(here):
         return torch.cat([self.a(self.b(x)), x], 1)
 
     model = seeded(lambda: modules.Net(body, 8, a=nn.Conv2d(4, 4, 1), b=nn.Conv2d(4, 4, 1)))
-    cfg = harness.export(model=model, size=(8, 8), output="net").cfg
+    cfg = harness.export(model=model, size=(8, 8), output="net", untrained=True).cfg
     cfg.write_text(cfg.read_text().replace("layers=2,0", "layers=0,2"))
     result = passed(harness.check(model=model, cfg=cfg))
     assert [layer.key for layer in result.layers[1:3]] == ["b.weight", "a.weight"]

@@ -104,5 +104,5 @@ def test_cases_13_and_14_v5_decoding_with_the_tensors_anchors(here):
     head.m[0].weight.data.zero_()
     head.m[0].bias.data = torch.tensor([0, 0, 1.0, 0, 5, 5])
     model = detectors.Wired([detectors.Conv(3, 4, 3, 32), ([0], head)])
-    width, height = passed(exported(model, (64, 64))).images[0].darknet[0].box[2:]
+    width, height = passed(exported(model, (64, 64), untrained=True)).images[0].darknet[0].box[2:]
     assert (width / 8, height / 8) == pytest.approx((2.14 * 20, 24), 2e-3)

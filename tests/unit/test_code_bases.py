@@ -14,7 +14,7 @@ from harness.facts import Basis, Fact
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
 from harness.sample.model import ShapesYolo
-from harness.sources.code_bases import CONVERTED, fitting, possible_epsilons
+from harness.sources.records.code_bases import CONVERTED, fitting, possible_epsilons
 from scripts import code_base_table
 from tests.support.code_bases import (
     ARCHIVE,

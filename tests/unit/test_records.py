@@ -18,7 +18,7 @@ from harness.causes import Cause
 from harness.checkpoint.load import load_checkpoint, name_list
 from harness.facts import Basis, Fact
 from harness.sample.model import ShapesYolo
-from harness.sources.pickled_activations import certain_activation, possible_activations
+from harness.sources.records.pickled_activations import certain_activation, possible_activations
 from tests.support.code_bases import followed, refusal, source_of
 from tests.support.common import CFG, CHECKPOINT, converted, saved, state
 

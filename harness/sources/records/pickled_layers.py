@@ -8,8 +8,13 @@ from harness.causes import Cause, Difference
 from harness.formats.kinds import ACTIVATIONS
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.sources.layer_habits import EXPORT, can_be_negative, pools_alike, squashes_for_head
-from harness.sources.pickled import (
+from harness.sources.records.layer_habits import (
+    EXPORT,
+    can_be_negative,
+    pools_alike,
+    squashes_for_head,
+)
+from harness.sources.records.pickled import (
     class_name,
     following,
     module_prefix,
@@ -17,7 +22,7 @@ from harness.sources.pickled import (
     parent,
     settings,
 )
-from harness.sources.pickled_activations import (
+from harness.sources.records.pickled_activations import (
     activation_name,
     certain_activation,
     is_gate,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.causes import Cause, Difference
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.sources.code_bases import CfgReader, CodeBase, Padding, has_mark
+from harness.sources.records.code_bases import CfgReader, CodeBase, Padding, has_mark
 from harness.sources.source import Source
 
 EXPORT = "Use `export --model`, which writes a cfg that computes what your model does."

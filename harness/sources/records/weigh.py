@@ -6,13 +6,13 @@ from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
-from harness.sources.code_bases import CONVERTED, CodeBase, names, recognise
-from harness.sources.head_habits import head_habits, yolo_heads
-from harness.sources.layer_habits import feeds_head, layer_habits
-from harness.sources.lone_class import settle_lone_class
-from harness.sources.pickled_layers import confirmed_activations, layer_differences
-from harness.sources.pickled_model import model_differences
-from harness.sources.recorded_anchors import anchor_differences
+from harness.sources.records.code_bases import CONVERTED, CodeBase, names, recognise
+from harness.sources.records.head_habits import head_habits, yolo_heads
+from harness.sources.records.layer_habits import feeds_head, layer_habits
+from harness.sources.records.lone_class import settle_lone_class
+from harness.sources.records.pickled_layers import confirmed_activations, layer_differences
+from harness.sources.records.pickled_model import model_differences
+from harness.sources.records.recorded_anchors import anchor_differences
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 

@@ -15,13 +15,13 @@ from harness.facts import Basis, Fact
 from harness.formats.cfg import spell
 from harness.formats.decoding import anchors
 from harness.formats.layer import Layer
-from harness.sources.head_habits import (
+from harness.sources.records.head_habits import (
     anchor_options,
     coarsest_first,
     finer_head_with_larger_anchors,
     yolo_heads,
 )
-from harness.sources.pickled import own_modules
+from harness.sources.records.pickled import own_modules
 from harness.sources.source import Source
 
 NAMES = ("anchors", "anchor_vec", "anchor_wh", "anchor_grid")

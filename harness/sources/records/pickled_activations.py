@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from harness.sources.pickled import children, class_name, following, parent, settings
+from harness.sources.records.pickled import children, class_name, following, parent, settings
 
 # Darknet's name for each class, which is spelled in lower case and without underscores.
 _DARKNET_NAMES = {

@@ -11,15 +11,15 @@ from harness.checkpoint.audit import image_batch
 from harness.checkpoint.damping import Evidence, evidence_for
 from harness.checkpoint.statistics import Bench
 from harness.console import listed
+from harness.detection.heads import decode
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import find_images
-from harness.detection.heads import decode
 from harness.reference.module import Darknet
-from harness.sources.code_bases import possible_epsilons
-from harness.sources.pickled import pickled_eps
+from harness.sources.records.code_bases import possible_epsilons
+from harness.sources.records.pickled import pickled_eps
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -47,6 +47,8 @@ def assume_eps(source: Source, request: SourceRequest) -> Assumption:
         for index, params in source.params.items()
         if params.normalised
     }
+    if request.bn_eps and not request.trust_cfg:
+        _hold_against_pickle(source, request.bn_eps, pickled)
     if source.binding:
         return _from_the_model(source, request.bn_eps, pickled)
     candidates, code_base = possible_epsilons(source)
@@ -54,8 +56,6 @@ def assume_eps(source: Source, request: SourceRequest) -> Assumption:
     for index, eps in pickled.items():
         source.params[index] = replace(source.params[index], eps=request.bn_eps or eps or likeliest)
     if request.bn_eps:
-        if not request.trust_cfg:
-            _hold_against_pickle(source, request.bn_eps, pickled)
         return Assumption(Basis.GIVEN, "from --bn-eps")
     if all(pickled.values()):
         return Assumption(Basis.READ, "from the pickled model", recorded=True)
@@ -68,19 +68,19 @@ def assume_eps(source: Source, request: SourceRequest) -> Assumption:
 def _from_the_model(
     source: Source, given: float | None, pickled: Mapping[int, float | None]
 ) -> Assumption:
-    """PyTorch's side is the model as it stands, so --bn-eps can only confirm its epsilon."""
+    """--bn-eps has been set in its modules. A batch norm that it calls as a function has none."""
     own = sorted({source.params[index].eps for index in pickled})
     if given and not np.allclose(own, given, atol=0):
         raise BadInput(
             f"Expected --bn-eps to be the model's own epsilon, {_listed(own)}, found {given:g}. "
-            "Set eps in the model's batch norms, and leave out --bn-eps."
+            "Set it where the model calls batch_norm."
         )
     if given:
-        return Assumption(Basis.GIVEN, "from --bn-eps and the model")
+        return Assumption(Basis.GIVEN, "from --bn-eps")
     if others := [eps for i, eps in pickled.items() if eps and eps != source.params[i].eps]:
         raise BadInput(
             f"The model's batch norms lack the epsilon {min(others):g} that the checkpoint was "
-            "trained with. Set it in the model, or confirm the model's own with --bn-eps."
+            "trained with. Pass it as --bn-eps, or set it in the model."
         )
     return Assumption(Basis.READ, "from the model", recorded=all(pickled.values()))
 
@@ -133,8 +133,7 @@ def _answer_evidence(
         f"better than {current} ({assumed.origin})."
     )
     place = source.net.layers[evidence.layer].place()
-    fix = f"Set eps={best:g} in the model's batch norms" if source.binding else ""
-    fix = fix or f"Pass --bn-eps {best:g}"
+    fix = f"Pass --bn-eps {best:g}"
     if assumed.basis == Basis.GIVEN:
         if evidence.is_beyond_doubt and not request.trust_cfg:
             fix += ", or insist with --trust-cfg."

@@ -9,7 +9,7 @@ from harness.formats.ignored_class import class_filters
 from harness.formats.layer import Layer
 from harness.formats.params import Params
 from harness.sources.class_repair import fix_lone_class, lone_class_heads
-from harness.sources.code_bases import CodeBase, LoneClass, names
+from harness.sources.records.code_bases import CodeBase, LoneClass, names
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 

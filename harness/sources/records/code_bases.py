@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from harness.checkpoint.load import plain_key
-from harness.sources.activation_fit import was_applied
+from harness.sources.records.activation_fit import was_applied
 from harness.sources.source import Source
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.causes import Cause, Difference
-from harness.sources.pickled import class_name, own_modules, pair, parent, settings
-from harness.sources.pickled_activations import activation_name, certain_activation
-from harness.sources.pickled_layers import Modules, activation_difference, output_paths
+from harness.sources.records.pickled import class_name, own_modules, pair, parent, settings
+from harness.sources.records.pickled_activations import activation_name, certain_activation
+from harness.sources.records.pickled_layers import Modules, activation_difference, output_paths
 from harness.sources.source import Source
 
 _POOL = {

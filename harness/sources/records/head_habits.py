@@ -11,7 +11,7 @@ from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding, anchors, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.sources.code_bases import CodeBase
+from harness.sources.records.code_bases import CodeBase
 from harness.sources.source import Source
 
 

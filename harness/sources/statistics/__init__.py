@@ -1,0 +1,1 @@
+"""Evidence from the running statistics of the batch norms."""
