@@ -89,7 +89,7 @@ class Findings:
     def _claims(self) -> list[Claim]:
         net, names = self.deployment.net, self.reference.names
         forks = self.portability.forks if self.portability else []
-        others = [fit_claim(net, self.deployed_fork, forks, self.request.fit)]
+        others = [fit_claim(self.reference.source, self.deployed_fork, forks, self.request.fit)]
         if names.labels or net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem

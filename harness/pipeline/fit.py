@@ -1,34 +1,58 @@
 """How the deployed fork brings an image to the network's size."""
 
+from harness.causes import Cause, Difference
 from harness.facts import Basis, Claim, Fact
 from harness.forks.fork import Fork
-from harness.formats.network import Network
 from harness.images import CROP, LETTERBOX, STRETCH
+from harness.sources.source import Source
 
 
-def fit_of(net: Network, fork: Fork) -> str:
-    """A caller that has to do it is taken to follow the cfg."""
+def fit_of(source: Source, fork: Fork) -> str:
+    """A caller that has to do it is taken to follow the cfg, or else the training code."""
+    net = source.net
     if fork.crops_for_classifiers and not net.heads and net.output.shape[1:] == (1, 1):
         return CROP
+    if fork.leaves_fit_to_caller and source.letterboxed and not _is_in_the_cfg(source):
+        return LETTERBOX
     return LETTERBOX if fork.always_letterboxes or net.letter_box else STRETCH
 
 
-def fit_claim(net: Network, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
+def _is_in_the_cfg(source: Source) -> bool:
+    return "letter_box" in source.net.section.values
+
+
+def unlike_training(source: Source, fork: Fork) -> Difference | None:
+    """For a fork that would stretch only because the cfg is silent."""
+    if not source.letterboxed or _is_in_the_cfg(source) or fit_of(source, fork) != STRETCH:
+        return None
+    message = (
+        f"{source.net.file}, line {source.net.section.line}: {source.letterboxed} trains on "
+        f"letterboxed images, and {fork.title} stretches them."
+    )
+    fix = "Add letter_box=1 to [net]. To stretch all the same, add letter_box=0."
+    return Difference(Cause.FIT, None, message, fix)
+
+
+def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
     """Both sides see the same pixels, so no run shows whether the model was trained on such."""
-    fit = given or fit_of(net, deployed)
+    fit = given or fit_of(source, deployed)
     if given:
-        parts = [f"{fit}, from --fit"]
+        basis, origin = Basis.GIVEN, "from --fit"
+    elif source.letterboxed and fit == LETTERBOX:
+        basis, origin = Basis.READ, f"as in {source.letterboxed}"
+    elif _is_in_the_cfg(source) and not deployed.always_letterboxes:
+        basis, origin = Basis.GIVEN, "as the cfg says"
     elif deployed.leaves_fit_to_caller:
-        parts = [fit]
+        basis, origin = Basis.GUESSED, "as is usual"
     else:
-        parts = [f"{fit}, as {deployed.title} does"]
+        basis, origin = Basis.GUESSED, f"as {deployed.title} does"
+    parts = [f"{fit}, {origin}"]
     for fork in dict.fromkeys([deployed, *others]):
-        own = fit_of(net, fork)
+        own = fit_of(source, fork)
         if fork.leaves_fit_to_caller:
             parts.append(f"with {fork.title} your own code has to do that")
         elif (own, fit) == (STRETCH, LETTERBOX):
             parts.append(f"{fork.title} needs letter_box=1 in [net] for it")
         elif own != fit:
             parts.append(f"{fork.title} would {own}")
-    is_stated = given or "letter_box" in net.section.values
-    return Claim(Fact.FIT, Basis.GIVEN if is_stated else Basis.GUESSED, "; ".join(parts))
+    return Claim(Fact.FIT, basis, "; ".join(parts))

@@ -16,7 +16,7 @@ from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
-from harness.pipeline.fit import fit_of
+from harness.pipeline.fit import fit_of, unlike_training
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.verify.diagnose import as_engine_reads
@@ -119,7 +119,10 @@ def _compare(
     timeout = (request.engine or Settings()).timeout
     job = Job(folder, net, timeout, request.threshold or THRESHOLD)
     fork = findings.deployed_fork
-    staged = stage_images(job, images, request.fit or fit_of(net, fork), fork.aligns_corners)
+    is_named = request.target or (request.engine and request.engine.names_a_fork)
+    if is_named and not request.fit and (difference := unlike_training(source, fork)):
+        source.differences.append(difference)
+    staged = stage_images(job, images, request.fit or fit_of(source, fork), fork.aligns_corners)
     findings.judgement = judge(
         engine, job, staged, source, reference.names.labels, request.tolerance, file
     )

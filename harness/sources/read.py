@@ -43,4 +43,6 @@ def weigh_evidence(source: Source, request: SourceRequest) -> None:
     lacking = take_colour_order(source, request)
     weigh_statistics(source, request, lacking)
     weigh_records(source, request)
+    if source.questions and not source.differences:  # which may be what raised the questions
+        raise BadInput(source.questions[0])
     take_scaling(source, lacking, request.may_add_layers)  # last, since it may renumber the layers

@@ -27,6 +27,8 @@ class Source:
     drafted: bool = False  # we wrote the cfg, so a fix has to name options and not its lines
     movable: list[int] = field(default_factory=list)  # layers whose tensors rest on order alone
     differences: list[Difference] = field(default_factory=list)  # evidence against a fact
+    questions: list[str] = field(default_factory=list)  # guesses that only the user can settle
+    letterboxed: str = ""  # the code base, if it is known to train on letterboxed images
     claims: dict[Fact, Claim] = field(default_factory=dict)
     # The layers whose class output was fixed at 1, each with its head's number of anchors.
     sure_classes: dict[int, int] = field(default_factory=dict)

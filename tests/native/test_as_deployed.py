@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 
 import harness
@@ -24,12 +25,13 @@ from tests.support.common import (
     sample,
 )
 from tests.support.networks import ANCHORS, conv, head
-from tests.support.seeded import seeded_checkpoint
+from tests.support.seeded import resized, seeded_checkpoint
 
 SHAPES = ["circle", "square", "square", "triangle"]  # in SCENE
 ORIGINAL_STOPS = {
     "batch below subdivisions": ("subdivisions=1", "subdivisions=16", 1, 3),
     "comment after a section": ("[yolo]", "[yolo] # coarse head", 1, 102),
+    "byte order mark": ("[net]", "\ufeff[net]", 1, 1),
     "CRLF": ("\n", "\r\n", -1, 1),
 }
 
@@ -91,11 +93,11 @@ def test_check_says_which_files_passed(here):
 
 
 def test_a_cfg_that_no_fork_loads_fails(here):
-    cfg = edited_cfg("[net]", "\ufeff[net]")
+    cfg = edited_cfg("\n", "\r", count=-1)
     result = checked(cfg)
     assert (result.cause, result.runs_on) == ("cfg-text", [])
     assert "line 1" in result.message
-    cfg.write_text(cfg.read_text("utf-8-sig"))
+    cfg.write_text(cfg.read_text())
     passed(checked(cfg))
 
 
@@ -150,13 +152,15 @@ def test_a_fault_of_the_default_builds_is_not_claimed(here):
 
 @pytest.mark.parametrize("size", [(700, 333), (101, 150)])
 def test_scores_are_those_of_darknets_own_resize(here, size):
-    cv2.imwrite("a.png", cv2.resize(cv2.imread(str(SCENE)), size))
+    pixels = cv2.resize(cv2.imread(str(SCENE)), size)
+    cv2.imwrite("a.png", pixels)
+    np.save("a.npy", pixels[..., ::-1] / 255)  # a picture would be rounded to bytes once fitted
     result = passed(
-        harness.check(CHECKPOINT, cfg=CFG, images="a.png", output="a.weights", threshold=0.05)
+        harness.check(CHECKPOINT, cfg=CFG, images="a.npy", output="a.weights", threshold=0.05)
     )
     ours = sorted(100 * box.score for box in result.images[0].darknet)
     theirs = detect_by_hand(CFG, "a.weights", image="a.png", threshold=0.05)
-    assert ours == pytest.approx(sorted(percent for _, percent in theirs), abs=1.5)
+    assert ours == pytest.approx(sorted(percent for _, percent in theirs), abs=0.51)
     assert any(10 < percent < 90 for percent in ours)
 
 
@@ -175,7 +179,7 @@ def test_images_are_fitted_as_the_deployed_fork_would(here, target, line, fit):
     result = passed(harness.check(seeded_checkpoint(cfg, here), cfg=cfg, target=target))
     assert {image.fit.split()[0] for image in result.images} == {fit}
     (claim,) = (claim for claim in result.assumed if claim.fact == "fit")
-    assert claim.basis == ("given" if line else "guessed")
+    assert claim.basis == ("given" if line == "letter_box=1" else "guessed")
 
 
 def test_every_report_lists_what_was_assumed(here):
@@ -190,3 +194,13 @@ def test_every_report_lists_what_was_assumed(here):
     for report in ("r.xml", "r.html", "r.md"):
         assert "fit (guessed): letterbox" in Path(report).read_text()
     assert {claim.fact for claim in passed(checked(CFG)).assumed} == set(Fact)
+
+
+def test_a_fork_that_would_stretch_what_was_trained_letterboxed(here, shared):
+    stem = shared / "models/erik-style-text/yolo-fastest-xl-3yolo"
+    cfg = resized(Path(f"{stem}.cfg"), here, 256)
+    options = {"cfg": cfg, "images": SCENE, "target": "alexeyab"}
+    result = harness.check(f"{stem}.pth", **options)
+    assert (result.cause, result.fix[:16]) == ("fit", "Add letter_box=1")
+    cfg.write_text(cfg.read_text().replace("[net]", "[net]\nletter_box=1"))
+    assert passed(harness.check(f"{stem}.pth", **options)).images[0].fit.startswith("letterbox")

@@ -7,10 +7,9 @@ import harness
 from harness import BadInput
 from harness.facts import Basis, Fact
 from harness.formats.network import read_network
-from harness.sample.model import ShapesYolo
-from harness.sources import epsilon
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
+from harness.sources.statistics import epsilon
 from tests.support import detectors
 from tests.support.common import CFG, CHECKPOINT, converted, saved
 from tests.support.retrained import norms, sample
@@ -38,7 +37,7 @@ def test_the_default_is_listed_as_a_guess():
 def test_evidence_against_the_default_or_a_given_value_is_refused(v5):
     file, done = v5
     for options in {}, {"bn_eps": 1e-5}, {"model": harness.load(done.cfg)}:
-        with pytest.raises(BadInput, match=r"(Pass --bn-eps |Set eps=)0\.001"):
+        with pytest.raises(BadInput, match=r"Pass --bn-eps 0\.001"):
             converted(file, done.cfg, **options)
     assert converted(file, done.cfg, bn_eps=1e-3) == done.weights.read_bytes()
 
@@ -64,10 +63,10 @@ def test_values_that_matter_and_cannot_be_told_apart_are_offered(here, monkeypat
     assert converted(file, bn_eps=1e-5) == expected
 
 
-def test_the_option_cannot_overrule_a_model(here):
-    with pytest.raises(BadInput, match="Set eps in the model"):
-        converted(model=ShapesYolo, bn_eps=1e-3)
+def test_the_option_is_set_in_a_copy_of_the_model(here):
     model = sample()
+    assert converted(None, model=model, bn_eps=1e-3) == converted(bn_eps=1e-3) != converted()
+    assert {norm.eps for norm in norms(model)} == {1e-5}
     for norm in norms(model):
         norm.eps = 1e-3
     assert converted(model=model) == converted(model=model, bn_eps=1e-3) == converted(bn_eps=1e-3)

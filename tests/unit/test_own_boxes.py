@@ -21,7 +21,7 @@ from harness.tracing.boxes.decoder import find_decoder
 from harness.tracing.heads import raw_heads
 from harness.tracing.model import Model
 from harness.tracing.record import trace
-from harness.verify.sides import ModelSide
+from harness.verify.sides import side_of
 from tests.support import detectors
 from tests.support.common import CFG
 from tests.support.decoders import (
@@ -83,7 +83,7 @@ def test_decoded_boxes_are_read_in_any_layout(layout):
     assert not source.differences
 
     x = photos(shape, 1)
-    found = ModelSide(source.net, source.binding).run(x, lambda *_: None)
+    found = side_of(source, source.net).run(x, lambda *_: None)
     usual = Model(Decoding())(x)[0][0].numpy()
     np.testing.assert_allclose(found.boxes, usual[:, :4] / (96, 64, 96, 64), 1e-4, 1e-6)
     np.testing.assert_allclose(found.scores, usual[:, 4:5] * usual[:, 5:], 1e-4, 1e-9)

@@ -160,7 +160,7 @@ def test_any_layers_and_the_rest_from_a_second_file(here):
     mixed = harness.adapt(
         CHECKPOINT, cfg=CFG, layers=[2, 3, 10], rest=other.weights, output="mixed"
     )
-    converted()
+    harness.adapt(CHECKPOINT, cfg=CFG, output="out")
     assert not mixed.initialised
     for layer in read_network(CFG).weighted:
         origin = WeightsFile("out.weights" if layer.index in (2, 10) else other.weights)

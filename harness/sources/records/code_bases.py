@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from harness.checkpoint.load import plain_key
+from harness.checkpoint.units import natural, numbers
 from harness.sources.records.activation_fit import was_applied
 from harness.sources.source import Source
 
@@ -59,6 +60,8 @@ class CodeBase:
     masks: tuple[tuple[int, ...], ...] = ()  # coarsest head first
     anchors: tuple[int, ...] = ()  # where its code spells them out
     anchors_in_cells: bool = False  # the unit of its buffer `anchors`
+    letterboxes: bool = False  # it always pads an image to a square, and never stretches it
+    declares_in_order: bool = False  # its state dict lists the modules as darknet's cfg does
 
     def __str__(self) -> str:
         return f"{self.name} ({self.period})" if self.period else self.name
@@ -83,6 +86,7 @@ _ERIK_2019 = CodeBase(
     (_NUMBERED_CONV,),
     "April 2019 to February 2021",
     lacks=(_ANCHOR_BUFFER,),
+    letterboxes=True,
     reader=CfgReader(_LEAKY, _YOLOV3_KINDS, Padding.CENTRED, splits_after_joining=True),
 )
 _ERIK_2018 = replace(
@@ -108,6 +112,7 @@ _ARCHIVE_2019 = CodeBase(
     "ultralytics/yolov3's archive",
     (_NAMED_CONV,),
     "August to November 2019",
+    letterboxes=True,
     lone_class=LoneClass.IGNORED,
     reader=CfgReader(_LEAKY, _YOLOV3_KINDS, Padding.AS_DARKNET, takes_first_group=True),
 )
@@ -124,6 +129,7 @@ _WONG_2020 = CodeBase(
     (_NAMED_CONV,),
     "November 2020 to September 2021",
     entry="best_fitness_p",
+    letterboxes=True,
     eps=1e-4,
     v5=True,
     scale=2.0,
@@ -156,6 +162,7 @@ _YOLOV5 = CodeBase(
     scale=2.0,
     lone_class=LoneClass.UNTRAINED,
     anchors_in_cells=True,
+    letterboxes=True,
 )
 _YOLOV5_FIRST = replace(
     _YOLOV5,
@@ -226,6 +233,7 @@ CODE_BASES = (  # among those with the same keys, the likeliest first
     CodeBase(
         "bubbliiiing/yolo3-pytorch",
         (r"last_layer0\.", r"last_layer1_conv\.", r"backbone\.layer1\.ds_conv\."),
+        declares_in_order=True,
         activations={"": "leaky"},
         masks=_THREE_MASKS,
     ),
@@ -264,6 +272,7 @@ CODE_BASES = (  # among those with the same keys, the likeliest first
     CodeBase(
         "BobLiu20/YOLOv3_PyTorch",
         (r"embedding0\.conv_out\.", r"embedding1_cbl\.", r"backbone\.layer1\.ds_conv\."),
+        declares_in_order=True,
         activations={"": "leaky"},
         masks=_THREE_MASKS,
     ),
@@ -329,6 +338,26 @@ def _narrowed(bases: list[CodeBase], source: Source, activation: str) -> list[Co
 
 def names(bases: list[CodeBase]) -> str:
     return " or ".join(dict.fromkeys(base.name for base in bases))
+
+
+def declaring_in_order(source: Source) -> str:
+    """The code base that vouches for a mapping by order, if the file still has its order."""
+    bases = recognise(source)
+    if not source.checkpoint or not bases or not all(base.declares_in_order for base in bases):
+        return ""
+    mapped = [source.params[index].key for index in sorted(source.params)]
+    wanted = set(mapped)
+    in_the_file = [key for key in source.checkpoint.tensors if key in wanted]
+    if mapped != in_the_file:
+        return ""
+    # Keys that differ only in their numbers have to count up, or the file was rearranged.
+    last: dict[tuple[str, ...], list[int]] = {}
+    for key in mapped:
+        family = tuple(natural(key)[::2])
+        if last.get(family, []) > numbers(key):
+            return ""
+        last[family] = numbers(key)
+    return names(bases)
 
 
 def possible_epsilons(source: Source) -> tuple[tuple[float, ...], str]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from harness.causes import Cause, Difference
 from harness.console import listed
-from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.sources.records.code_bases import CONVERTED, CodeBase, names, recognise
 from harness.sources.records.head_habits import head_habits, yolo_heads
@@ -30,13 +29,15 @@ def weigh_records(source: Source, request: SourceRequest) -> None:
         certain += (model_differences if source.binding else layer_differences)(source, modules)
     _claim(source, bases, confirmed, {found.cause for found in certain + disputed})
     settle_lone_class(source, bases, request)
+    if bases and all(base.letterboxes for base in bases):
+        source.letterboxed = names(bases)
 
     if request.trust_cfg:
         source.notes += _overridden(certain + disputed)
     elif certain:
         source.differences += _offering_override(certain)
-    elif disputed and not source.differences:
-        raise _cannot_tell(disputed)
+    elif disputed:
+        source.questions.append(_cannot_tell(disputed))
 
 
 def _habits(
@@ -127,10 +128,10 @@ def _overridden(differences: list[Difference]) -> list[str]:
     return notes
 
 
-def _cannot_tell(disputed: list[Difference]) -> BadInput:
+def _cannot_tell(disputed: list[Difference]) -> str:
     sentences = ["The keys fit several code bases or versions, which disagree about this cfg."]
     for cause in dict.fromkeys(found.cause for found in disputed):
         first = next(found for found in disputed if found.cause == cause)
         sentences.append(f"{first.message} If that one trained it: {_fixes(disputed, cause)}")
     sentences.append("Then, or if another one did, confirm the result with --trust-cfg.")
-    return BadInput(" ".join(sentences))
+    return " ".join(sentences)

@@ -143,12 +143,13 @@ def _answer_evidence(
     if best in assumed.rivals:
         source.params = _with_eps(source.params, best)
         return Assumption(Basis.READ, f"{assumed.origin}, chosen by the batch-norm statistics")
-    if source.differences:  # they come first, and may be what misleads the statistics
-        return assumed
     confirm = f"--bn-eps {current}" if len(_values(source)) == 1 else "--trust-cfg"
     if request.trust_cfg and len(_values(source)) > 1:  # no one value could confirm several
         return replace(assumed, origin=f"{assumed.origin}, though the statistics favour {best:g}")
-    raise BadInput(f"{place}: {found} {fix} if the training code had that, or else {confirm}.")
+    source.questions.append(
+        f"{place}: {found} {fix} if the training code had that, or else {confirm}."
+    )
+    return assumed
 
 
 def _answer_rivals(
@@ -159,10 +160,10 @@ def _answer_rivals(
         return Assumption(Basis.READ, f"{assumed.origin}, chosen by the batch-norm statistics")
     shift = max(score_shift(source.net, source.params, eps, scaling) for eps in rivals)
     effect = f"{_listed(rivals)} would move the scores by up to {shift:.2g}"
-    if shift > NOTICEABLE and not source.differences:
+    if shift > NOTICEABLE:
         assert source.checkpoint
         values = [*_values(source), *rivals]
-        raise BadInput(
+        source.questions.append(
             f"{source.checkpoint.path}: cannot tell the batch-norm epsilon. It is probably "
             f"{_listed(_values(source))}, {assumed.origin}, but {effect}. Look at BatchNorm2d in "
             f"the training code, and pass {' or '.join(f'--bn-eps {eps:g}' for eps in values)}."

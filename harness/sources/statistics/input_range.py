@@ -5,7 +5,6 @@ import numpy as np
 from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
-from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
@@ -49,8 +48,8 @@ def weigh_input_range(
         return
     doubt = "against the first batch norm's evidence" if objection else ""
     if not objection and images and _is_bluish(images[0]):
-        if may_ask and request.bgr is None and not request.trust_cfg and not source.differences:
-            raise _which_order(source, images[0])
+        if may_ask and request.bgr is None and not request.trust_cfg:
+            source.questions.append(_which_order(source, images[0]))
         doubt = "though the first batch norm suggests the other colour order"
     _claim(source, request, bool(images), doubt)
 
@@ -129,8 +128,8 @@ def _unlike_photographs(images: TrainingInput) -> float:
     return float(np.abs(images.colour - colour).max()) + abs(images.deviation - PHOTOGRAPH_FLOOR)
 
 
-def _which_order(source: Source, images: TrainingInput) -> BadInput:
-    return BadInput(
+def _which_order(source: Source, images: TrainingInput) -> str:
+    return (
         f"{source.net.layers[0].place()}: expected more red than blue in the training images, as "
         f"in photographs, but the first batch norm shows a mean of {_numbers(images.colour, 2)}. "
         "If the training code read BGR, as OpenCV does, pass --bgr. If its images really were "

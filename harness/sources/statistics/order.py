@@ -10,11 +10,11 @@ from harness.checkpoint.mapping import read_mapping
 from harness.checkpoint.twins import twin_groups, undecided_twins
 from harness.checkpoint.units import HEAD
 from harness.console import listed
-from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.formats.cfg import spell
 from harness.formats.layer import Layer
 from harness.formats.params import Params
+from harness.sources.records.code_bases import declaring_in_order
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
@@ -136,18 +136,21 @@ def _yaml_concatenation(source: Source) -> Difference | None:
 
 def _settle_twins(source: Source, request: SourceRequest, audit: Audit) -> None:
     assert source.checkpoint
-    if twins := undecided_twins(source.net, source.params, source.movable, audit.bench):
+    if Fact.ORDER not in source.claims and (code_base := declaring_in_order(source)):
+        source.claim(Fact.ORDER, Basis.READ, f"{code_base} declares its modules in the cfg's order")
+    elif twins := undecided_twins(source.net, source.params, source.movable, audit.bench):
         first, second = twins
         why = "no batch-norm statistics tell them apart"
         if audit.state == State.CANNOT_TELL:
             why = audit.message
-        raise BadInput(
+        source.questions.append(
             f"{source.checkpoint.path}: cannot tell which tensors belong to which layer. "
             f"{source.params[first.index].key} and {source.params[second.index].key} both fit "
             f"layers {first.index} and {second.index} of {source.net.file}, and {why}. Pass "
             "--model. Or check this mapping against the model's forward, save it as a file and "
             f"pass it as --mapping: {_mapping(source, request, source.params)}"
         )
+        source.claim(Fact.ORDER, Basis.GUESSED, "as the checkpoint lists its modules")
     if Fact.ORDER not in source.claims:
         detail = "no two layers have the same shape"
         if twin_groups(source.net, source.params, source.movable):
