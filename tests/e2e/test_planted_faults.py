@@ -46,7 +46,7 @@ def errors(result):
 BELOW_THE_ENGINE = ("extra bytes at the end", "rounded to half", "epsilon 1e-3 added")
 
 
-@pytest.mark.parametrize(("which", "count", "shown"), [("demo", 0, 0), ("real", 0, 0)])
+@pytest.mark.parametrize(("which", "count", "shown"), [("demo", 51, 45), ("real", 51, 46)])
 def test_faults_in_the_file(request, here, which, count, shown):
     checkpoint, cfg, image = CHECKPOINT, CFG, SCENE
     if which == "real":

@@ -27,7 +27,7 @@ from tests.support.common import (
     converted,
     passed,
 )
-from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, offered, sample
+from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, offered, with_attributes
 from tests.support.seeded import photos, seeded
 
 
@@ -148,7 +148,7 @@ def test_boxes_beside_scores_are_compared_with_the_cfgs(here, layout):
 
 
 def test_anchors_in_cells_are_exported_once_confirmed(here):
-    model = sample(anchors=[[(3.25, 3.25), (4.5, 4.5)], [(3, 3), (4.5, 4.5)]])
+    model = with_attributes(anchors=[[(3.25, 3.25), (4.5, 4.5)], [(3, 3), (4.5, 4.5)]])
     with pytest.raises(BadInput, match="does not settle its unit") as caught:
         scenes_export(model)
     assert not list(here.iterdir())
@@ -168,7 +168,7 @@ def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
 
 
 def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
-    body = harness.set_classes(sample(), keep=[0], anchors=2)
+    body = harness.set_classes(with_attributes(), keep=[0], anchors=2)
     for head in (body.coarse[1], body.fine[1]):
         head.bias.data[5::6] = -40  # darknet would find nothing
     model = Decoding(body=body, classes=torch.ones_like)

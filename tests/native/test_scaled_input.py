@@ -2,8 +2,9 @@
 
 import harness
 from harness.sample.model import ShapesYolo
-from tests.support.common import CFG, SCENE, passed, saved
-from tests.support.retrained import IMAGENET, sample, trained_for
+from tests.support.classifiers import IMAGENET
+from tests.support.common import CFG, SCENE, passed, sample, saved
+from tests.support.retrained import trained_for
 
 
 def test_files_written_without_the_model_agree_with_the_model(here):

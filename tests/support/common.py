@@ -31,10 +31,10 @@ def params_of(checkpoint, net):
     return read_source(SourceRequest(checkpoint), net).params
 
 
-def sample():
-    """The demo's trained module."""
+def sample(tensors=None):
+    """The demo's trained module, or the same with other tensors."""
     model = ShapesYolo().eval()
-    model.load_state_dict(state())
+    model.load_state_dict(tensors or state())
     return model
 
 

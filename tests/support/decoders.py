@@ -5,17 +5,15 @@ import re
 import torch
 from torch import nn
 
-from harness.sample.model import ShapesYolo
-from tests.support.common import state
+from tests.support.common import sample
 
 COARSE = [(52, 52), (72, 72)]
 FINE = [(24, 24), (36, 36)]
 
 
-def sample(**attributes):
+def with_attributes(**attributes):
     """The trained sample, with these attributes instead of its `anchors`."""
-    model = ShapesYolo()
-    model.load_state_dict(state())
+    model = sample()
     del model.anchors
     for name, value in attributes.items():
         setattr(model, name, value)
@@ -150,7 +148,7 @@ class Decoding(nn.Module):
         classes=torch.sigmoid,
     ):
         super().__init__()
-        self.body = body or sample()
+        self.body = body or with_attributes()
         self.layout = layout
         self.sizes = sizes
         self.formulas = grow, scale, classes

@@ -10,17 +10,7 @@ import torch
 
 import harness
 from harness import BadInput
-from harness.sample.model import ShapesYolo
-from tests.support.common import state
 from tests.support.seeded import photos
-
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-
-
-def sample(tensors=None):
-    model = ShapesYolo().eval()
-    model.load_state_dict(tensors or state())
-    return model
 
 
 def norms(model):

@@ -27,7 +27,16 @@ from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from harness.sources.weights import from_weights
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, params_of, saved, state
+from tests.support.common import (
+    CFG,
+    CHECKPOINT,
+    cfg_file,
+    converted,
+    params_of,
+    sample,
+    saved,
+    state,
+)
 from tests.support.retrained import (
     assert_computes,
     confirmed_mapping,
@@ -36,7 +45,6 @@ from tests.support.retrained import (
     noise,
     offered_mapping,
     recalibrated,
-    sample,
 )
 from tests.support.seeded import photos, seeded
 

@@ -24,8 +24,18 @@ from harness.sample.model import ShapesYolo
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted, params_of, saved, state
-from tests.support.retrained import confirmed_mapping, edited_as_advised, fused, sample
+from tests.support.common import (
+    CFG,
+    CHECKPOINT,
+    cfg_file,
+    cli,
+    converted,
+    params_of,
+    sample,
+    saved,
+    state,
+)
+from tests.support.retrained import confirmed_mapping, edited_as_advised, fused
 from tests.support.seeded import photos, seeded
 
 

@@ -11,8 +11,8 @@ from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from harness.sources.statistics import epsilon
 from tests.support import detectors
-from tests.support.common import CFG, CHECKPOINT, converted, saved
-from tests.support.retrained import norms, sample
+from tests.support.common import CFG, CHECKPOINT, converted, sample, saved
+from tests.support.retrained import norms
 
 
 @pytest.fixture

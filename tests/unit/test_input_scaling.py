@@ -20,13 +20,12 @@ from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from harness.sources.weights import from_weights
 from tests.support import classifiers
-from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, saved, state
+from tests.support.classifiers import IMAGENET
+from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, sample, saved, state
 from tests.support.retrained import (
-    IMAGENET,
     assert_computes,
     preprocessed,
     recalibrated,
-    sample,
     trained_for,
 )
 from tests.support.seeded import photos

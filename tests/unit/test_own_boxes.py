@@ -34,7 +34,7 @@ from tests.support.decoders import (
     grows_as_v5,
     offered,
     rows,
-    sample,
+    with_attributes,
 )
 from tests.support.seeded import photos, seeded
 
@@ -174,24 +174,24 @@ def test_a_region_head_is_compared_with_the_models_decoding():
 
 
 def _on_each_head(coarse, fine):
-    model = sample()
+    model = with_attributes()
     vars(model.coarse).update(coarse)
     vars(model.fine).update(fine)
     return model
 
 
 def _beside_strides():
-    model = sample(stride=torch.tensor([8.0, 16.0]))
+    model = with_attributes(stride=torch.tensor([8.0, 16.0]))
     model.register_buffer("anchors", torch.tensor([FINE, COARSE]) / model.stride.view(2, 1, 1))
     return model
 
 
 SETTLED = {
-    "nested": lambda: sample(anchors=[COARSE, FINE]),
-    "flat rows": lambda: sample(anchors=np.array([COARSE, FINE]).reshape(2, 4)),
-    "dict": lambda: sample(anchors={"large": COARSE, "small": FINE}),
-    "flat, with masks": lambda: sample(anchors=TABLE, anchors_mask=[[2, 3], [0, 1]]),
-    "pairs, with masks": lambda: sample(anchors=FINE + COARSE, masks=[(2, 3), (0, 1)]),
+    "nested": lambda: with_attributes(anchors=[COARSE, FINE]),
+    "flat rows": lambda: with_attributes(anchors=np.array([COARSE, FINE]).reshape(2, 4)),
+    "dict": lambda: with_attributes(anchors={"large": COARSE, "small": FINE}),
+    "flat, with masks": lambda: with_attributes(anchors=TABLE, anchors_mask=[[2, 3], [0, 1]]),
+    "pairs, with masks": lambda: with_attributes(anchors=FINE + COARSE, masks=[(2, 3), (0, 1)]),
     "on each head": lambda: _on_each_head({"anchors": COARSE}, {"anchors": torch.tensor(FINE)}),
     "a mask on each head": lambda: _on_each_head(
         {"anchors": TABLE, "anchor_mask": [2, 3]}, {"anchors": TABLE, "anchor_mask": [0, 1]}
@@ -199,11 +199,11 @@ SETTLED = {
     "cells beside strides": _beside_strides,
 }
 UNSETTLED = {
-    "smallest first": lambda: sample(anchors=[FINE, COARSE]),
-    "cells": lambda: sample(anchors=[np.divide(COARSE, 16), np.divide(FINE, 8)]),
-    "shares": lambda: sample(anchors=np.divide([COARSE, FINE], 192).tolist()),
-    "flat": lambda: sample(anchors=TABLE),
-    "masks smallest first": lambda: sample(anchors=TABLE, anchor_mask=[[0, 1], [2, 3]]),
+    "smallest first": lambda: with_attributes(anchors=[FINE, COARSE]),
+    "cells": lambda: with_attributes(anchors=[np.divide(COARSE, 16), np.divide(FINE, 8)]),
+    "shares": lambda: with_attributes(anchors=np.divide([COARSE, FINE], 192).tolist()),
+    "flat": lambda: with_attributes(anchors=TABLE),
+    "masks smallest first": lambda: with_attributes(anchors=TABLE, anchor_mask=[[0, 1], [2, 3]]),
 }
 
 
@@ -263,13 +263,13 @@ def test_one_anchor_a_head_is_not_assumed_where_all_may_share_them():
 
 
 def test_a_measured_decoder_overrules_a_stale_attribute():
-    model = Decoding(body=sample(anchors=[FINE, FINE]))
+    model = Decoding(body=with_attributes(anchors=[FINE, FINE]))
     assert not against(model).differences
     assert anchors_of(drafted(model)) == [COARSE, FINE]
 
 
 def test_given_anchors_that_no_reading_of_the_attribute_gives_fail():
-    model = sample(anchors=[COARSE, FINE])
+    model = with_attributes(anchors=[COARSE, FINE])
     other = {"anchors": (*TABLE[:6], 90, 90), "masks": ((2, 3), (0, 1))}
     (difference,) = drafted(model, **other).differences
     assert "Correct --anchors" in difference.fix
