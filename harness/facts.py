@@ -14,7 +14,7 @@ class Fact(Described):
     INPUT_SCALING = "input-scaling", "The range and the channel order of the input."
     ANCHORS = "anchors", "The anchors' sizes."
     MASKS = "masks", "Which anchors each head uses."
-    DECODING = "box-decoding", "The formulas that turn a head's output into boxes."
+    DECODING = "box-decoding", "The order of a head's channels, and the formulas for its boxes."
     NAMES = "class-names", "The label of each class."
     FIT = "fit", "Whether an image is letterboxed or stretched."
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath, atomic
 from harness.formats.layer import Layer
@@ -33,8 +34,11 @@ def write_checkpoint(
         inapplicable("the way back cannot take them out of the first layer again", **scaling)
     if request.checkpoint or request.model is not None:
         source = read_source(request, net)
+        _require_plain_input(source)
         source.require_agreement()
         state, notes = _under_their_keys(net, params, source, verbatim), source.notes
+        if not (request.mean or request.std or request.bgr):
+            notes.append("The checkpoint takes RGB in 0..1, as darknet does.")
     else:
         reason = "the way back uses our own keys without --model or --template"
         request.refuse_options(reason)
@@ -67,7 +71,8 @@ def _under_their_keys(
 ) -> dict[str, Tensor]:
     binding, checkpoint = source.binding, source.checkpoint
     stored = checkpoint.tensors if checkpoint else {}
-    state = dict(binding.model.module.state_dict() if binding else stored)
+    before = binding.model.module.state_dict() if binding else stored
+    written = {}  # by the memory of the old tensor, since a module may be registered twice
     for index, found in params.items():
         layer, own = net.layers[index], source.params[index]
         if binding and (binding.nodes[index].altered or not own.keys):
@@ -80,13 +85,28 @@ def _under_their_keys(
         if binding and (order := binding.inputs[index]) is not None:
             found = permute_inputs(found, np.argsort(order))
         for name, array in _as_theirs(layer, found, own, verbatim).items():
-            state[own.keys[name]] = torch.from_numpy(array).reshape(state[own.keys[name]].shape)
+            old = before[own.keys[name]]
+            written[_memory(old)] = torch.from_numpy(array).reshape(old.shape)
+    state = {key: written.get(_memory(tensor), tensor) for key, tensor in before.items()}
     if binding or not checkpoint:
         return state
     for key in state:
         if key.endswith(".implicit"):  # already folded into the heads
             state[key] = torch.full_like(state[key], ".im." in f".{key}")
     return {checkpoint.spelling[key]: tensor for key, tensor in state.items()}
+
+
+def _memory(tensor: Tensor) -> tuple[int, torch.Size]:
+    return tensor.data_ptr(), tensor.shape
+
+
+def _require_plain_input(source: Source) -> None:
+    for found in source.differences:
+        if found.cause == Cause.NORMALISATION and not source.binding:
+            raise BadInput(
+                f"{found.message} The new checkpoint would take RGB in 0..1, as darknet does, "
+                "and your code would have to feed it that. To write it so, pass --trust-cfg."
+            )
 
 
 def _as_theirs(layer: Layer, found: Params, own: Params, verbatim: bool) -> Arrays:

@@ -20,6 +20,8 @@ MAX_ITEMS = 1_000_000
 MAX_DEPTH = 40
 MAX_KEY = 1000  # characters
 MAX_TEXT = 1 << 24  # characters in all class names; a pickle can repeat a long one for free
+NAME_KEYS = ("names", "class_names", "classes", "CLASSES")
+_SETTINGS = ("hyper_parameters", "hparams", "config", "meta")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
@@ -40,8 +42,17 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        of_model = name_list(attributes(self.modules.get("")).get("names"))
-        return of_model or name_list(self.top.get("names"))
+        holders = [attributes(self.modules.get("")), self.settings]
+        lists = (name_list(holder.get(key)) for holder in holders for key in NAME_KEYS)
+        return next(filter(None, lists), [])
+
+    @property
+    def settings(self) -> dict[Any, Any]:
+        """The entries at the top, and those that a trainer such as Lightning keeps one below."""
+        found: dict[Any, Any] = {}
+        for key in _SETTINGS:
+            found |= attributes(self.top.get(key))
+        return found | self.top
 
     def release(self, keys: Iterable[str]) -> None:
         """Give back the memory of tensors that have been written out."""

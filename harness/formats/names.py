@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.causes import Cause, Difference
@@ -47,9 +47,13 @@ def find_names(
     net: Network, given: StrPath | None, stored: Sequence[str] = (), look_beside: bool = True
 ) -> Names:
     """From the given file, the one named as the cfg, the model, or a stray file beside the cfg."""
-    stored = list(stored) if len(stored) == net.classes else []
     if given:
-        return _from_file(Path(given), net, stored, Basis.GIVEN, str(given))
+        fitting = list(stored) if len(stored) == net.classes else []
+        return _from_file(Path(given), net, fitting, Basis.GIVEN, str(given))
+    if stored and len(stored) != net.classes:
+        names = find_names(net, None, (), look_beside)
+        return replace(names, conflict=_other_count(net, len(stored)) if net.heads else None)
+    stored = list(stored)
     namesake = Path(net.file).with_suffix(".names")
     if look_beside and namesake.is_file():
         return _from_file(namesake, net, stored, Basis.GIVEN, f"{namesake}, beside the cfg")
@@ -61,6 +65,20 @@ def find_names(
     if stored:
         return Names(stored, Claim(Fact.NAMES, Basis.READ, "the model's own"))
     return Names([], Claim(Fact.NAMES, Basis.GUESSED, "none are known, so classes are numbered"))
+
+
+def _other_count(net: Network, count: int) -> Difference:
+    """Heads may hold more than classes, such as landmarks or an angle."""
+    head = net.heads[0]
+    message = (
+        f"{head.place('classes')}: darknet reads {net.classes} classes from this head, and the "
+        f"model names {count}."
+    )
+    fix = (
+        "Take any other outputs, such as landmarks, out of the heads. If the model's names are "
+        "stale, pass the right ones as --names."
+    )
+    return Difference(Cause.NAMES, head.index, message, fix)
 
 
 def _from_file(file: Path, net: Network, stored: list[str], basis: Basis, detail: str) -> Names:

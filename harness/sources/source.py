@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harness.causes import Difference
-from harness.checkpoint.load import Checkpoint, name_list
+from harness.checkpoint.load import NAME_KEYS, Checkpoint, name_list
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
@@ -45,8 +45,10 @@ class Source:
 
     @property
     def names(self) -> list[str]:
-        own = getattr(self.binding.model.module, "names", None) if self.binding else None
-        return (self.checkpoint.names if self.checkpoint else []) or name_list(own)
+        module = self.binding.model.module if self.binding else None
+        lists = [self.checkpoint.names] if self.checkpoint else []
+        lists += [name_list(getattr(module, key, None)) for key in NAME_KEYS]
+        return next(filter(None, lists), [])
 
     def require_finite(self, layers: Iterable[Layer]) -> None:
         for layer in layers:

@@ -12,6 +12,7 @@ from harness.tracing.heads import grids_of, possible_entries
 from harness.tracing.record import Trace, Value
 
 _MASK_NAMES = ("anchor_mask", "anchors_mask", "anchor_masks", "masks", "mask")
+_SCALE_NAMES = ("scale_x_y", "scale_xy")
 _MOST_NUMBERS = 512  # more than this is a box for every cell, as an SSD keeps
 
 Masks = list[list[int]]
@@ -26,6 +27,7 @@ class Declared:
     masks: Masks | None  # each head's rows, taking the listing to follow the model's heads
     is_tied: bool = False  # each head has a module of its own, so the order is certain
     beside_strides: bool = False  # a tensor beside a tensor of strides, as in YOLOv5
+    is_yolov5s: bool = False  # the module also counts layers and anchors as YOLOv5's Detect does
 
 
 def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Declared | None:
@@ -63,6 +65,12 @@ def declared_masks(module: nn.Module, heads: list[Value]) -> Masks | None:
         if masks and len(masks) == len(heads) and fit_channels(masks, heads):
             return masks
     return None
+
+
+def declared_scales(module: nn.Module) -> list[float]:
+    """Each value of `scale_x_y` that any module has."""
+    found = [_numbers(getattr(part, n, None)) for part in module.modules() for n in _SCALE_NAMES]
+    return sorted({float(v) for values in found if values is not None for v in values.flat})
 
 
 def fit_channels(masks: Masks, heads: list[Value]) -> bool:
@@ -104,6 +112,7 @@ def _on_one_module(
         if order is not None:
             declared.masks = [declared.masks[position] for position in order]
             declared.beside_strides = True
+            declared.is_yolov5s = hasattr(part, "nl") and hasattr(part, "na")
     return declared
 
 

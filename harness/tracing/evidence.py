@@ -12,9 +12,19 @@ from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding, decoding_differences, same_anchors
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.tracing.attributes import Declared, Masks, declared_anchors, declared_masks
+from harness.tracing.attributes import (
+    Declared,
+    Masks,
+    declared_anchors,
+    declared_masks,
+    declared_scales,
+)
 from harness.tracing.boxes.decoder import Decoder, find_decoder
+from harness.tracing.boxes.layout import Layout, read_layouts
+from harness.tracing.boxes.probe import Probe
+from harness.tracing.heads import possible_entries
 from harness.tracing.model import Model
+from harness.tracing.raw_evidence import layout_differences, scale_differences
 from harness.tracing.readings import (
     Unit,
     by_convention,
@@ -37,6 +47,8 @@ class BoxEvidence:
     decoder: Decoder | None = None
     declared: Declared | None = None
     masks: Masks | None = None  # from an attribute, even where there are no anchors beside it
+    layouts: list[Layout] = field(default_factory=list)  # if it returns its heads rearranged
+    scales: list[float] = field(default_factory=list)  # from `scale_x_y` attributes
     order_is_given: bool = False  # the user's --masks settle which head takes which anchors
     is_drafted: bool = False  # the cfg's anchors and masks come from options, and not from a file
 
@@ -52,7 +64,11 @@ def gather_evidence(model: Model, trace: Trace, heads: list[Value]) -> BoxEviden
     if decoder := find_decoder(model, trace, heads):
         return BoxEvidence(trace, heads, decoder)
     declared = declared_anchors(model.module, trace, heads)
-    return BoxEvidence(trace, heads, None, declared, declared_masks(model.module, heads))
+    evidence = BoxEvidence(trace, heads, None, declared, declared_masks(model.module, heads))
+    evidence.scales = declared_scales(model.module)
+    if possible_entries(heads) and trace.returned != heads:
+        evidence.layouts = read_layouts(Probe(model, trace, heads))
+    return evidence
 
 
 def weigh_heads(net: Network, layers: list[Layer], evidence: BoxEvidence) -> Findings:
@@ -62,6 +78,8 @@ def weigh_heads(net: Network, layers: list[Layer], evidence: BoxEvidence) -> Fin
         replace(found, fix=_anchors_fix(evidence)) if found.cause == Cause.ANCHORS else found
         for found in findings.differences
     ]
+    findings.differences += layout_differences(net, layers, evidence.layouts, evidence.is_drafted)
+    findings.differences += scale_differences(net, layers, evidence.scales, evidence.is_drafted)
     return findings
 
 

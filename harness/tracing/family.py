@@ -19,6 +19,7 @@ def yolov5_signs(evidence: BoxEvidence) -> list[str]:
     signs = {
         "SiLU": "silu" in names,
         "a batch-norm epsilon of 0.001": any(math.isclose(eps, _YOLOV5_EPS) for eps in epsilons),
+        "a sigmoid on the sizes": any(layout.squashed.all() for layout in evidence.layouts),
         "implicit layers": any(map(_is_implicit, evidence.heads)),
         "anchors beside strides": bool(evidence.declared and evidence.declared.beside_strides),
     }

@@ -22,13 +22,16 @@ _HALF_PRECISION = 1.001  # by which rounding may enlarge a weight
 
 
 def settle_lone_class(source: Source, bases: list[CodeBase], request: SourceRequest) -> None:
-    """A module that decodes its own boxes has already shown what it does."""
+    """A module that multiplies its scores out has already shown what it does."""
     ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
-    if not ignoring or (source.binding and source.binding.decoder):
+    decoder = source.binding.decoder if source.binding else None
+    if not ignoring or (decoder and not decoder.scores.are_apart):
         return
     heads = lone_class_heads(source)
     if heads and _was_ignored(source, heads, bases, request):
         fix_lone_class(source, names(ignoring))
+        if decoder:
+            decoder.scores = decoder.scores.without_class()
 
 
 def _was_ignored(

@@ -81,7 +81,7 @@ def anchor_differences(source: Source, in_cells: bool) -> list[Difference]:
 
 
 def _records(source: Source, checkpoint: Checkpoint) -> Iterator[Record]:
-    things: dict[tuple[str, str], object] = {("", n): checkpoint.top.get(n) for n in NAMES}
+    things: dict[tuple[str, str], object] = {("", n): checkpoint.settings.get(n) for n in NAMES}
     for path, module in checkpoint.modules.items():
         state = attributes(module)
         for holder in (state, attributes(state.get("_buffers"))):

@@ -9,6 +9,7 @@ from harness.facts import Basis, Fact
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.input_response import faint_response
 
 SLACK = 0.01  # on a mean colour in 0..1: the kernels move on while the statistics are gathered
 DEVIATION_SLACK = 1.15  # a factor, for the same reason
@@ -51,7 +52,25 @@ def weigh_input_range(
         if may_ask and request.bgr is None and not request.trust_cfg:
             source.questions.append(_which_order(source, images[0]))
         doubt = "though the first batch norm suggests the other colour order"
+    if not images and (sign := _other_signs(source, request, lacking)):
+        if may_ask and not (request.mean or request.std or request.trust_cfg):
+            source.questions.append(f"{sign} If it was trained on plain 0..1, pass --std 1.")
+        doubt = "though the first layers suggest another"
     _claim(source, request, bool(images), doubt)
+
+
+def _other_signs(source: Source, request: SourceRequest, lacking: Scaling) -> str:
+    """For a network whose first layer has no batch norm. Empty if nothing speaks against it."""
+    if request.mean or request.std:
+        return ""
+    module = source.binding.model.module if source.binding else None
+    pretraining = getattr(module, "pretrained_cfg", None)  # as timm keeps it
+    if isinstance(pretraining, dict) and any(pretraining.get("mean", ())):
+        habit = SourceRequest(mean=pretraining["mean"], std=pretraining.get("std", ()))
+        return f"The model's `pretrained_cfg` has other input than 0..1. Pass {_options(habit)}."
+    if sign := faint_response(source, lacking):
+        return f"{sign}, as in a model for 0..255. For that, pass --std {_BYTE[0]}."
+    return ""
 
 
 def _undone(seen: TrainingInput, scaling: Scaling) -> TrainingInput:

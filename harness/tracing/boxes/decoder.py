@@ -13,7 +13,7 @@ from harness.formats.decoding import Decoding
 from harness.tracing.boxes.columns import find_columns, resting_logits
 from harness.tracing.boxes.formula import fit_decodings
 from harness.tracing.boxes.places import BoxPlaces, find_boxes
-from harness.tracing.boxes.probe import CandidateProbe, Probe, Unreadable, flattened
+from harness.tracing.boxes.probe import CandidateProbe, Misordered, Probe, Unreadable, flattened
 from harness.tracing.boxes.scores import ScorePlaces, class_chances, find_scores, sigmoid
 from harness.tracing.heads import (
     FIRST_CLASS,
@@ -75,6 +75,12 @@ def find_decoder(model: Model, trace: Trace, heads: list[Value]) -> Decoder | No
         raise _refusal(selection, "it picks among them here, as a threshold or suppression does")
     try:
         return _read_output(Probe(model, trace, heads), trace)
+    except Misordered as error:
+        what, fix = error.args
+        raise BadInput(
+            f"{heads[0].op.place()}: the model's heads hold the {what}, which darknet cannot "
+            f"follow. {fix}, and take the reordering out of forward."
+        ) from None
     except Unreadable as error:
         raise _refusal(tail[-1] if tail else heads[-1].op, str(error)) from None
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.detection.heads import cells
 from harness.tracing.boxes.columns import Columns, Role, with_role
-from harness.tracing.boxes.probe import Unreadable
+from harness.tracing.boxes.probe import Misordered, Unreadable
 from harness.tracing.heads import Grid
 
 # In pixels. Beyond these, the sizes are in another unit than the centres.
@@ -54,6 +54,9 @@ def find_boxes(
     """`image` is a width and a height in pixels."""
     across = _find_axis(columns, at_rest, Role.X, Role.WIDTH)
     down = _find_axis(columns, at_rest, Role.Y, Role.HEIGHT)
+    # A size is known only by the entry that moves it, so its place has to tell its axis.
+    if (across.first[0] < down.first[0]) != (across.second[0] < down.second[0]):
+        raise Misordered("height before the width", "Swap those two filters for each anchor")
     in_cells = grid_sides(grids)
     in_shares = np.ones_like(in_cells)
     in_pixels = in_shares * image

@@ -17,6 +17,10 @@ class Unreadable(Exception):
     """The output is not boxes in a layout that we know. The message says what is amiss."""
 
 
+class Misordered(Exception):
+    """The heads hold something in another order than the output. Takes what, and the fix."""
+
+
 class Probe:
     def __init__(self, model: Model, trace: Trace, heads: list[Value]) -> None:
         self.model = model

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from harness.tracing.boxes.columns import Columns, Role
-from harness.tracing.boxes.probe import Unreadable
+from harness.tracing.boxes.probe import Misordered, Unreadable
 from harness.tracing.heads import FIRST_CLASS, OBJECTNESS
 
 _ROUNDING = 1e-5  # of a probability in float32, with room to spare
@@ -40,6 +40,14 @@ class ScorePlaces:
     labels: np.ndarray | None = None  # where each best class's number is, if only that is scored
     ignores_class: bool = False
 
+    @property
+    def are_apart(self) -> bool:
+        """Whether the model leaves it to its caller to multiply objectness and class."""
+        return len(self.factors) > 1
+
+    def without_class(self) -> "ScorePlaces":
+        return ScorePlaces(self.factors[:1], ignores_class=True)
+
     def read(self, flat: np.ndarray) -> np.ndarray:
         """A column for each class, or one for the best."""
         scores = np.ones((1, 1))
@@ -55,6 +63,7 @@ def find_scores(columns: Columns, logits: np.ndarray, flat: np.ndarray) -> Score
     for softmax in (False,) if has_one_class else (False, True):
         chances = class_chances(logits, softmax)
         if factors := finder.factors(chances, None if softmax else logits[:, FIRST_CLASS:]):
+            _require_class_order(factors[-1])
             return ScorePlaces(factors, softmax)
         labels = finder.holding(Role.CLASSES, chances.argmax(1)[:, None])
         if labels is not None and (factors := finder.factors(chances.max(1, keepdims=True))):
@@ -63,6 +72,16 @@ def find_scores(columns: Columns, logits: np.ndarray, flat: np.ndarray) -> Score
     if has_one_class and not uses_class and (objectness := finder.objectness()):
         return ScorePlaces([objectness], ignores_class=True)
     raise Unreadable("its scores are not the objectness times each class's, or the best class's")
+
+
+def _require_class_order(classes: _Factor) -> None:
+    """Darknet numbers the classes as the heads hold them, and the names follow the output."""
+    order = np.argsort(classes.indices[0]).tolist()
+    if order != sorted(order):
+        raise Misordered(
+            "classes in another order than it returns them",
+            f"Reorder them with harness.set_classes(model, keep=[{', '.join(map(str, order))}])",
+        )
 
 
 @dataclass
@@ -78,7 +97,17 @@ class _Finder:
             return [product]
         objectness = self.objectness()
         classes = self.factor(Role.CLASSES, chances, logits)
-        return [objectness, classes] if objectness and classes else []
+        if not objectness or not classes or self.has_other_scores(scores):
+            return []
+        return [objectness, classes]
+
+    def has_other_scores(self, scores: np.ndarray) -> bool:
+        """Whether the output mixes both factors into anything but the best of `scores`."""
+        mixed = Role.OBJECTNESS | Role.CLASSES
+        if mixed not in self.columns:
+            return False
+        best = self.holding(mixed, scores.max(1, keepdims=True))
+        return best is None or self.columns[mixed].shape[1] > 1
 
     def objectness(self) -> _Factor | None:
         logits = self.logits[:, [OBJECTNESS]]
