@@ -13,10 +13,11 @@ from harness.console import listed
 from harness.errors import BadInput, inapplicable
 from harness.facts import Basis, claim_lines
 from harness.files import StrPath, with_suffixes
+from harness.forks.builds import observed_layers
 from harness.forks.deploying import as_we_write_it, renamed
 from harness.forks.known import HANK
 from harness.forks.portability import portability
-from harness.forks.support import able_forks, loader_note, misreadings
+from harness.forks.support import able_forks, misreadings
 from harness.formats.bundle import whole_model
 from harness.formats.fit import read_params
 from harness.formats.kinds import DARKNETS
@@ -119,7 +120,6 @@ def adapt(
         net, params = network.set_channels(
             net, params, channels, fill or "zeros", channel_order, seed
         )
-        notes += [loader_note(net.shape[0])] * (net.shape[0] != 3)
     if keep_classes is not None or classes is not None or new_names:
         plan, labels = _plan(net, labels, keep_classes, classes, new_names)
         notes.append(f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}.")
@@ -132,13 +132,14 @@ def adapt(
     written = net.weighted
     if cutoff is not None and (not fork or fork.reads_partial_weights) and not rest:
         written = [layer for layer in written if layer.index < cutoff]
-        notes.append("This is a partial file. hank-ai's darknet needs --target hank.")
+        notes.append("This is a partial file.")
     params = (_read(rest, net, {})[1] if rest else {}) | params
     rng, missing = np.random.default_rng(seed), [x.index for x in written if x.index not in params]
     params |= {i: initial(net.layers[i], rng) for i in missing}
     notes += [f"Initialised layers {listed(missing, 200)} for training."] * bool(missing)
     # hank-ai's parser stops at keys that the others train with, so those go only if it is named.
-    net = as_we_write_it(net, [fork] if fork else [x for x in able_forks(net) if x != HANK])
+    readers = [fork] if fork else [x for x in able_forks(net) if x != HANK]
+    net = as_we_write_it(net, readers, labels=labels)
     bundle = whole_model(weights, net.text, old_names, labels)
     bundle.guard([*inputs, old_names.file if old_names else None])
     cfg_path = weights.with_suffix(".cfg")
@@ -146,8 +147,18 @@ def adapt(
     if fork and (wrong := misreadings(net, fork)):
         raise BadInput(f"{wrong[0]} Choose another --target.")
     bundle.write(lambda file: write_weights(file, written, params, verbatim=True))
-    found = portability(net, (str(bundle.names[0]), bundle.names[1]) if bundle.names else None)
+    names_file = (str(bundle.names[0]), bundle.names[1]) if bundle.names else None
+    found = portability(net, names_file, _exponents(net, params), weights=WeightsFile(weights))
     return Adaptation(cfg_path, weights, labels, missing, notes + found.notes)
+
+
+def _exponents(net: Network, params: dict[int, Params]) -> dict[int, float]:
+    """Without importing torch, unless an activation may overflow."""
+    if not observed_layers(net) or len(params) < len(net.weighted):
+        return {}
+    from harness.verify.other_forks import exponents_on_photographs
+
+    return exponents_on_photographs(net, params)
 
 
 def _read(

@@ -1,7 +1,7 @@
 """`convert` and `load`: from a checkpoint to darknet's weights, and back."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +17,13 @@ from harness.forks.deploying import as_we_write_it, is_tidy, renamed, second_cfg
 from harness.forks.portability import portability
 from harness.formats.bundle import beside_users_cfg
 from harness.formats.fit import read_params
+from harness.formats.names import find_names
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import checkpoint_output, guard, weights_output
 from harness.formats.params import Params, initial, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
+from harness.pipeline.fit import fit_claim
 from harness.reference.module import Darknet
 from harness.sources.basis import all_claims
 from harness.sources.read import read_source
@@ -29,7 +31,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.untrained import refuse_untrained
 from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
-from harness.verify.other_forks import lowest_on_photographs, norm_faults
+from harness.verify.other_forks import exponents_on_photographs, norm_faults
 from harness.verify.rehearse import rehearse
 
 
@@ -51,6 +53,7 @@ def convert(
     cfg: StrPath,
     output: StrPath,
     template: StrPath | None = None,
+    names: StrPath | None = None,
     mapping: StrPath | None = None,
     model: ModelSource | None = None,
     entry: str | None = None,
@@ -70,11 +73,11 @@ def convert(
         output: A .weights file or, on the way back, a .pth or .safetensors file.
         template: On the way back, a checkpoint that supplies the key names, as `model` would.
 
-    These are as for `check`: `mapping`, `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`, `std`,
-    `bgr`, `verbatim` and `untrained`.
+    These are as for `check`: `names`, `mapping`, `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`,
+    `std`, `bgr`, `verbatim` and `untrained`.
     """
     net = read_network(cfg)
-    inputs = [source, cfg, template, mapping]
+    inputs = [source, cfg, template, mapping, names]
     is_way_back = source is not None and not is_checkpoint(source)
     if source:
         inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
@@ -91,41 +94,49 @@ def convert(
         may_add_layers=not is_way_back,
     )
     if source and is_way_back:
+        inapplicable("a checkpoint is written without them", names=names)
         guard([checkpoint_output(output)], inputs)
         return _to_checkpoint(source, net, output, request, verbatim)
     inapplicable("it is for the way back from .weights", template=template)
     guard([weights_output(output)], inputs)
-    return _to_weights(request, net, output, inputs, verbatim, untrained)
+    return _to_weights(request, net, names, output, inputs, verbatim, untrained)
 
 
 def _to_weights(
     request: SourceRequest,
     users_net: Network,
+    names_file: StrPath | None,
     output: StrPath,
     inputs: list[StrPath | None],
     verbatim: bool,
     untrained: bool,
 ) -> Conversion:
     source = read_source(request, users_net)
+    names = find_names(source.net, names_file, source.names)
+    if names.conflict and not request.trust_cfg:
+        source.differences.append(names.conflict)
     source.require_agreement()
     if not untrained:
         refuse_untrained(source, request)
     if source.binding:
         rehearse(source)
     net, notes = source.net, list(source.notes)
-    needs_own_cfg = net is not users_net or not is_tidy(net)
+    needs_own_cfg = net is not users_net or not is_tidy(net, source.letterboxed)
     if needs_own_cfg:
-        net = as_we_write_it(net)
+        net = as_we_write_it(net, letterboxed=source.letterboxed)
     bundle = beside_users_cfg(output, users_net.file, net.text if needs_own_cfg else None)
     bundle.guard(inputs)
     if bundle.cfg:
         net = renamed(net, str(bundle.cfg[0]))
         notes.append(second_cfg_note(users_net, source.net, net.file))
-    found = portability(net, lowest=lowest_on_photographs(net, source.params))
+    found = portability(net, names.deployed, exponents_on_photographs(net, source.params))
     if verbatim:
         written = {x.index: Params(stored(x, source.params[x.index], True)) for x in net.weighted}
         for fork, fault in norm_faults(net, written, source.params, found.forks, TOLERANCE).items():
             found.obstacles[fork].append(fault)
+    claims = [names.claim] if names.labels or net.heads else []
+    if found.forks:
+        claims.append(fit_claim(replace(source, net=net), found.forks[0], found.forks, None))
     bundle.write(
         lambda file: write_weights(file, net.weighted, source.params, verbatim, source.streamed),
         size=len(HEADER) + 4 * net.floats,
@@ -137,7 +148,7 @@ def _to_weights(
         runs_on=found.runs_on,
         audit=source.audit,
         notes=notes + found.notes,
-        assumed=assumed(all_claims(source)),
+        assumed=assumed(all_claims(source, claims)),
     )
 
 

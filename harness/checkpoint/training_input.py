@@ -70,7 +70,9 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
     inputs: list[TrainingInput] = []
     for leftover in LEFTOVERS[norm.arrays["variance"].min().clip(0) >= LEFTOVERS]:
         deviations = np.sqrt((variance - leftover).clip(0) / (1 - leftover))
-        floor = float((deviations / response.reach[live]).max())
+        floors = deviations / response.reach[live]
+        # Kernels that were summed from colour ones keep the variance of colours that now cancel.
+        floor = float(floors.max() if net.shape[0] >= 3 else np.median(floors))
         means = (mean / (1 - leftover) - response.offset[live]) * weights
         colour, covariance, noise = _solve(slopes, means, floor)
         if not inputs and noise > MOST_NOISE and floor < HUGE_DEVIATION:

@@ -7,6 +7,7 @@ import click
 import harness
 from harness.cli import options as o
 from harness.console import printable, show
+from harness.errors import BadInput
 from harness.facts import claim_lines
 
 if TYPE_CHECKING:
@@ -31,6 +32,24 @@ def _verdict(result: "Result") -> int:
     return 0 if result.passed else 1
 
 
+class _Reporting(click.Command):
+    """A mistyped option must not leave an older report's pass in place."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            from harness.report import VERDICT_REPORTS, Reports
+
+            lenient = self.make_context(
+                self.name, typed, resilient_parsing=True, ignore_unknown_options=True
+            )
+            reports = Reports(**{kind: lenient.params.get(kind) for kind in VERDICT_REPORTS})
+            reports.write_stopped(BadInput(error.format_message()))
+            raise
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="darknet-harness")
 def cli() -> None:
@@ -40,7 +59,7 @@ def cli() -> None:
     """
 
 
-@cli.command()
+@cli.command(cls=_Reporting)
 @o.CHECK
 def demo(**options: Any) -> int:
     """Check the built-in detector, and draw its boxes."""
@@ -50,7 +69,7 @@ def demo(**options: Any) -> int:
     return code
 
 
-@cli.command()
+@cli.command(cls=_Reporting)
 @click.argument("checkpoint", required=False)
 @o.CFG
 @o.CHECK
@@ -67,6 +86,7 @@ def check(**options: Any) -> int:
 )
 @o.VERBATIM
 @o.path("--template", help="On the way back, take the key names from this checkpoint.")
+@o.NAMES
 @o.SOURCE
 def convert(**options: Any) -> int:
     """Turn a checkpoint into .weights, or .weights into a checkpoint."""
@@ -76,7 +96,7 @@ def convert(**options: Any) -> int:
     return 0
 
 
-@cli.command()
+@cli.command(cls=_Reporting)
 @click.argument("checkpoint", required=False)
 @click.option("--size", type=o.size, required=True, metavar="WxH", help="The input's size.")
 @click.option("--channels", type=int, help="The input's channels. Default: 3.")

@@ -7,20 +7,22 @@ from harness.forks.fork import Fork
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
-# exp(-x) overflows a float32 below this, and -Ofast turns 1 / infinity into NaN.
-SWISH_NAN_BELOW = -88.7
+# Beyond this, exp overflows a float32. -Ofast turns swish's 1 / infinity into NaN, and an ELU
+# multiplies the infinity by 0.
+LARGEST_EXPONENT = 88.7
+EXP_SIGNS = {"swish": -1, "elu": 1, "selu": 1}  # of the input, as each activation gives it to exp
 # YOLOv5n's lowest input runs from -47 to -107 over photographs, so a few images can miss by 2.3.
-_SWISH_MARGIN = 2.5
+_MARGIN = 2.5
 
 
 def observed_layers(net: Network) -> list[Layer]:
-    """The layers whose activation's lowest input `build_faults` wants to know."""
-    return [layer for layer in net.layers if layer.options.get("activation") == "swish"]
+    """The layers whose largest exponent `build_faults` wants to know."""
+    return [layer for layer in net.layers if layer.options.get("activation") in EXP_SIGNS]
 
 
-def build_faults(net: Network, fork: Fork, lowest: Mapping[int, float]) -> list[Difference]:
-    """`lowest` has the lowest input that each swish was seen to get, by layer."""
-    found = [*_pool_faults(net, fork), *_swish_faults(net, fork, lowest)]
+def build_faults(net: Network, fork: Fork, exponents: Mapping[int, float]) -> list[Difference]:
+    """`exponents` has, by layer, the largest number that its activation was seen to give to exp."""
+    found = [*_pool_faults(net, fork), *_overflows(net, fork, exponents)]
     return sorted(found, key=lambda difference: difference.layer or 0)
 
 
@@ -50,18 +52,23 @@ def _avx_misses_the_left_edge(layer: Layer) -> bool:
     return bool(padded_on_the_left and layer["size"] == layer["stride_x"] == 2 and width > 4)
 
 
-def _swish_faults(net: Network, fork: Fork, lowest: Mapping[int, float]) -> Iterator[Difference]:
-    if not fork.build.without_fast_math:
-        return
+def _overflows(net: Network, fork: Fork, exponents: Mapping[int, float]) -> Iterator[Difference]:
     for layer in observed_layers(net):
-        seen = lowest.get(layer.index, 0.0)
-        if seen * _SWISH_MARGIN > SWISH_NAN_BELOW:
+        activation, seen = layer["activation"], exponents.get(layer.index, 0.0)
+        if seen * _MARGIN < LARGEST_EXPONENT:
             continue
+        if activation == "swish" and fork.build.without_fast_math:
+            who = f"{fork.title}, built for the CPU with -Ofast as it is by default,"
+            fix = f"Build it with {fork.build.without_fast_math}."
+        elif activation != "swish" and fork.build.elu_overflows:
+            who, fix = fork.title, "Deploy on another fork, or use a build without this fault."
+        else:
+            continue
+        sign = EXP_SIGNS[activation]
         message = (
-            f"{layer.place('activation')}: {fork.title}, built for the CPU with -Ofast as it is by "
-            f"default, gives NaN for a swish input below {SWISH_NAN_BELOW:g}. This one reached "
-            f"{seen:.0f}"
+            f"{layer.place('activation')}: {who} gives NaN where the input of {activation} is "
+            f"{'above' if sign > 0 else 'below'} {sign * LARGEST_EXPONENT:g}. This one reached "
+            f"{sign * seen:.0f}"
         )
-        message += ", and other images can take it further." if seen > SWISH_NAN_BELOW else "."
-        fix = f"Build it with {fork.build.without_fast_math}."
+        message += ", and other images can take it further." if seen < LARGEST_EXPONENT else "."
         yield Difference(Cause.ENGINE, layer.index, message, fix)

@@ -7,19 +7,30 @@ from harness.forks.fork import Fork
 from harness.forks.support import able_forks
 from harness.forks.text import cfg_objections
 from harness.forks.tidy import tidied
+from harness.formats import cfg
+from harness.formats.names import dump_names
 from harness.formats.network import Network, parse_network
 from harness.formats.signature import signed
 
 
-def is_tidy(net: Network) -> bool:
-    """Whether every fork that has the network's layers also takes its text."""
+def is_tidy(net: Network, letterboxed: str = "") -> bool:
+    """Whether every fork that has the network's layers takes its text, and fits images right."""
+    if letterboxed and not net.states_fit:
+        return False
     return not any(cfg_objections(net, fork) for fork in able_forks(net))
 
 
-def as_we_write_it(net: Network, forks: Sequence[Fork] | None = None) -> Network:
-    """Tidied for `forks`, or for all that have its layers, and signed."""
+def as_we_write_it(
+    net: Network,
+    forks: Sequence[Fork] | None = None,
+    letterboxed: str = "",
+    labels: Sequence[str] = (),
+) -> Network:
+    """Tidied for `forks`, or for all that have its layers, and signed together with `labels`."""
+    if letterboxed and not net.states_fit:  # the newer forks would stretch
+        net = parse_network(cfg.edit(net.text, [(net.section, {"letter_box": 1})]), net.file)
     text = tidied(net, able_forks(net) if forks is None else forks)
-    return parse_network(signed(text), net.file)
+    return parse_network(signed(text, dump_names(labels)), net.file)
 
 
 def renamed(net: Network, file: str) -> Network:
@@ -36,5 +47,7 @@ def second_cfg_note(users: Network, converted: Network, path: str | None) -> str
         return (
             f"The weights need a layer that {users.file} lacks, so they do NOT fit it. {instead}."
         )
-    obstacle = next(found for fork in able_forks(users) for found in cfg_objections(users, fork))
+    objections = (found for fork in able_forks(users) for found in cfg_objections(users, fork))
+    if not (obstacle := next(objections, None)):
+        return f"Deploy the weights with {path}, which has letter_box=1, as in training."
     return f"Deploy the weights with {path}, a clean copy that more forks load. {obstacle.message}"

@@ -30,6 +30,7 @@ class Build:
 
     without_avx: str = ""
     without_fast_math: str = ""
+    elu_overflows: bool = False  # in every build
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Fork:
     norm_eps: float = DARKNET_EPS
     cpu_adds_eps_after_root: bool = False  # blas.c:normalize_cpu in the original
     reads_partial_weights: bool = True
+    reads_huge_versions: bool = False  # from 1000, which mark a 16-byte header
+    command_line: Callable[[Network], str] = lambda net: ""  # what it does wrong with a network
     always_letterboxes: bool = False  # whatever letter_box says
     crops_for_classifiers: bool = False
     leaves_fit_to_caller: bool = False

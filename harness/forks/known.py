@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
+from harness.forks import command_lines
 from harness.forks.dialects import darknet, hank, opencv
 from harness.forks.fork import Build, Fork, NamesReader
 from harness.formats.kinds import CV, A, H, P
@@ -125,6 +126,8 @@ ORIGINAL: Fork = Fork(
     (_strided_pointwise,),
     cpu_adds_eps_after_root=True,
     always_letterboxes=True,
+    reads_huge_versions=True,
+    command_line=command_lines.original,
     dialect=darknet.ORIGINAL,
     names_reader=NamesReader(keeps_cr=True, draws_glyphs=True),
 )
@@ -135,9 +138,12 @@ ALEXEYAB = Fork(
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
     crops_for_classifiers=True,
+    command_line=command_lines.alexeyab,
     dialect=darknet.ALEXEYAB,
     names_reader=NamesReader(draws_glyphs=True),
-    build=Build(without_avx="`make AVX=0`", without_fast_math="`make OPTS=-O3`"),
+    build=Build(
+        without_avx="`make AVX=0`", without_fast_math="`make OPTS=-O3`", elu_overflows=True
+    ),
     writes_json=True,
     permutes_region=True,
 )
@@ -146,6 +152,7 @@ HANK = Fork(
     "hank-ai's darknet",
     _hank,
     reads_partial_weights=False,
+    command_line=command_lines.hank,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
     dialect=hank.DIALECT,
@@ -153,6 +160,7 @@ HANK = Fork(
     build=Build(
         without_avx="`cmake -DENABLE_SSE_AND_AVX=OFF`",
         without_fast_math="`cmake -DCMAKE_BUILD_TYPE=RelWithDebInfo`",
+        elu_overflows=True,
     ),
     writes_json=True,
     permutes_region=True,

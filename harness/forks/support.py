@@ -56,15 +56,3 @@ def _problems(net: Network, layer: Layer, fork: Fork) -> Iterator[tuple[str, str
     if layer.is_head and layer["classes"] != net.classes:
         yield "classes", "needs the same number of classes in every head"
     yield from fork.limits(net, layer)
-
-
-def loader_note(channels: int) -> str:
-    """What each fork's own image loader does for a network that does not take three channels."""
-    start = f"Darknet is checked on raw {channels}-channel tensors. Its own image loaders differ: "
-    if channels == 1:
-        return start + "the original feeds the red channel, and AlexeyAB's and hank-ai's feed grey."
-    fate = "the network reads past the image" if channels > 3 else "the last is ignored"
-    return start + (
-        f"the original and hank-ai's always load three channels, so {fate}; AlexeyAB's loads "
-        "up to four. Feed the network through darknet's library instead."
-    )

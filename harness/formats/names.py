@@ -21,6 +21,11 @@ class Names:
     file: Path | None = None  # that they were read from
     conflict: Difference | None = None  # between that file and the model's own
 
+    @property
+    def deployed(self) -> tuple[str, bytes] | None:
+        """The file's path and bytes."""
+        return (str(self.file), self.file.read_bytes()) if self.file else None
+
 
 def read_names(path: StrPath, count: int | None = None) -> list[str]:
     return list(_by_line(path, count).values())

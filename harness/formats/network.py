@@ -33,6 +33,10 @@ class Network:
     def weighted(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.arrays]
 
+    @property
+    def states_fit(self) -> bool:
+        return "letter_box" in self.section.values
+
     @cached_property
     def heads(self) -> list[Layer]:
         return [layer for layer in self.layers if layer.is_head]

@@ -59,11 +59,11 @@ def cfg_output(path: StrPath, text: str) -> Output:
 
 
 def names_output(path: StrPath, data: bytes) -> Output:
-    """Other names may go only if they belong to a cfg of ours, which is being replaced too."""
+    """Other names may go only if they are as we wrote them, with the cfg beside them."""
 
     def may_replace(old: Path) -> bool:
         beside = old.with_suffix(".cfg")
-        if beside.is_file() and signature.is_ours(cfg.read_text(beside)):
+        if beside.is_file() and signature.covers_names(cfg.read_text(beside), old.read_bytes()):
             return True
         return old.read_bytes().split() == data.split()
 

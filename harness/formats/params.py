@@ -109,7 +109,10 @@ def as_original_cpu(params: Params) -> Params:
     """What the original darknet's CPU code makes of these arrays (blas.c:normalize_cpu)."""
     if not params.normalised:
         return params
-    divisor = np.sqrt(params.arrays["variance"].astype(np.float64).clip(0)) + 1e-6
+    written = params.arrays["variance"].astype(np.float64)
+    # -Ofast takes a denormal for 0. The root of any other negative number is NaN.
+    is_negative = written < -np.finfo(np.float32).tiny
+    divisor = np.where(is_negative, np.nan, np.sqrt(written.clip(0)) + 1e-6)
     variance = (divisor**2 - 5e-13).astype(np.float32)  # PyTorch needs an epsilon above 0
     return Params(params.arrays | {"variance": variance}, 5e-13, params.keys)
 

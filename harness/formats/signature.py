@@ -6,20 +6,34 @@ import re
 from harness.formats import cfg
 
 _WORDS = "# Written by darknet-harness, which replaces it only while it matches this checksum: "
-_LINE = re.compile(rf"^{re.escape(_WORDS)}\w+[ \t\r]*(\n|\Z)", re.MULTILINE)
+# The cfg's own checksum, and then that of the names file that was written with it.
+_LINE = re.compile(rf"^{re.escape(_WORDS)}(\w+)-?(\w*)[ \t\r]*(?:\n|\Z)", re.MULTILINE)
 _DIGITS = 16
+
+
+def _checksum(data: bytes) -> str:
+    """Git may have changed the line ends."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:_DIGITS]
 
 
 def unsigned(text: str) -> str:
     return _LINE.sub("", text).rstrip() + "\n"
 
 
-def signed(text: str) -> str:
+def signed(text: str, names: bytes = b"") -> str:
     body = unsigned(text)
-    return f"{body}\n{_WORDS}{hashlib.sha256(cfg.encode(body)).hexdigest()[:_DIGITS]}\n"
+    checksums = [_checksum(data) for data in (cfg.encode(body), names) if data]
+    return f"{body}\n{_WORDS}{'-'.join(checksums)}\n"
 
 
 def is_ours(text: str) -> bool:
-    """Whether we wrote it and nobody has edited it since. Git may have changed its line ends."""
+    """Whether we wrote it and nobody has edited it since."""
     text = text.replace("\r\n", "\n")
-    return text == signed(text)
+    line = _LINE.search(text)
+    return line is not None and line[1] == _checksum(cfg.encode(unsigned(text)))
+
+
+def covers_names(text: str, names: bytes) -> bool:
+    """Whether we wrote these names together with that cfg."""
+    line = _LINE.search(text)
+    return line is not None and line[2] == _checksum(names)

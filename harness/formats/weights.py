@@ -35,6 +35,10 @@ class Header:
         return self.major > 1000 or self.minor > 1000
 
     @property
+    def has_huge_version(self) -> bool:
+        return self.major >= 1000 or self.minor >= 1000
+
+    @property
     def plausible(self) -> bool:
         return all(0 <= number < 2000 for number in (self.major, self.minor, self.revision))
 

@@ -1,14 +1,14 @@
 """The second stage: the files that the verdict is about, and the forks that can take them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.causes import Cause, Difference
 from harness.engines.job import Description
-from harness.forks.deploying import as_we_write_it, is_tidy, renamed
+from harness.forks.deploying import as_we_write_it, is_tidy
 from harness.forks.fork import Fork
 from harness.forks.known import FORKS
-from harness.forks.portability import Portability, portability
+from harness.forks.portability import Portability
 from harness.forks.support import able_forks
 from harness.formats.bundle import Bundle, beside_users_cfg, deploy_cfg_path, whole_model
 from harness.formats.network import Network
@@ -25,26 +25,22 @@ class Deployment:
     names: tuple[str, bytes] | None  # the names file's path and bytes
     bundle: Bundle | None  # what is written after a pass
 
-    def portability(self, lowest: Mapping[int, float]) -> Portability:
-        return portability(renamed(self.net, self.cfg_path), self.names, lowest)
-
 
 def plan_deployment(request: Request, reference: Reference) -> Deployment:
     net, users_net, output = reference.source.net, reference.users_net, request.output
-    file = reference.names.file
-    names = (str(file), file.read_bytes()) if file else None
+    names, letterboxed = reference.names.deployed, reference.source.letterboxed
     if not users_net:
         assert output
-        net = as_we_write_it(net)
+        net = as_we_write_it(net, letterboxed=letterboxed, labels=reference.names.labels)
         bundle = whole_model(output, net.text, reference.names, reference.names.labels)
         if bundle.names:
             names = str(bundle.names[0]), bundle.names[1]
         return Deployment(net, net.file, names, bundle)
     if net is users_net and not output:
         return Deployment(net, net.file, names, None)
-    if net is users_net and output and is_tidy(net):
+    if net is users_net and output and is_tidy(net, letterboxed):
         return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
-    net = as_we_write_it(net)
+    net = as_we_write_it(net, letterboxed=letterboxed)
     if not output:
         return Deployment(net, NOT_KEPT, names, None)
     bundle = beside_users_cfg(output, users_net.file, net.text)
@@ -52,13 +48,19 @@ def plan_deployment(request: Request, reference: Reference) -> Deployment:
 
 
 def first_obstacle(
-    found: Portability, net: Network, target: Fork | None, own: Description | None
+    found: Portability,
+    net: Network,
+    target: Fork | None,
+    own: Description | None,
+    has_fault: Callable[[Difference], bool] = lambda fault: False,
 ) -> Difference | None:
     """What stops a fork that the user named, or every fork. `own` is the engine that they named."""
     obstacles = dict(found.obstacles)
     if own:
-        # The run judges the user's own build, which need not have the default build's faults.
-        obstacles[own.fork] = [d for d in obstacles[own.fork] if d.cause != Cause.ENGINE]
+        # The user's own build need not have the default build's faults.
+        obstacles[own.fork] = [
+            d for d in obstacles[own.fork] if d.cause != Cause.ENGINE or has_fault(d)
+        ]
     for fork in (target, own.fork if own else None):
         if fork and obstacles[fork]:
             return _with_way_forward(obstacles[fork][0])

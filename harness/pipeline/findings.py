@@ -1,22 +1,25 @@
 """What the stages have found so far, and the result that it amounts to."""
 
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from harness.causes import Difference
 from harness.engines.job import Description
 from harness.facts import Claim, assumed
 from harness.files import StrPath, sha256
-from harness.forks.deploying import second_cfg_note
+from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.fork import Fork
 from harness.forks.known import ORIGINAL
-from harness.forks.portability import Portability
+from harness.forks.portability import Portability, portability
 from harness.formats import cfg
+from harness.formats.network import Network
 from harness.pipeline.deployment import NOT_KEPT, Deployment
 from harness.pipeline.fit import fit_claim
 from harness.pipeline.reference import Reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.sources.basis import all_claims
+from harness.sources.source import Source
 from harness.verify import describe
 from harness.verify.result import FAIL, PASS, UNVALIDATED, Obstacle, Result
 from harness.verify.verdict import Judgement
@@ -32,6 +35,7 @@ class Findings:
     judgement: Judgement | None = None
     portability: Portability | None = None  # None while the weights are not known to be right
     problem: Difference | None = None
+    image_notes: list[str] = field(default_factory=list)
     files: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -41,10 +45,27 @@ class Findings:
             return self.request.target
         if self.engine and self.request.engine and self.request.engine.names_a_fork:
             return self.engine.fork
-        forks = self.deployment.portability({}).forks
+        forks = self.forecast().forks
         if self.engine and self.engine.fork in forks:
             return self.engine.fork
         return forks[0] if forks else ORIGINAL
+
+    def forecast(
+        self, net: Network | None = None, exponents: Mapping[int, float] | None = None
+    ) -> Portability:
+        """For the files that will be deployed, or for those with `net` as their cfg."""
+        return portability(
+            net or renamed(self.deployment.net, self.deployment.cfg_path),
+            self.deployment.names,
+            exponents,
+            weights=self.reference.users_weights,
+            letterboxed="" if self.request.fit else self.reference.source.letterboxed,
+            threshold=self.request.threshold,
+        )
+
+    @property
+    def deployed_source(self) -> Source:
+        return replace(self.reference.source, net=self.deployment.net)
 
     def result(self) -> Result:
         source = self.reference.source
@@ -79,6 +100,7 @@ class Findings:
                 result.smallest_tolerance = self.judgement.smallest_tolerance
         if self.portability:
             result.runs_on = self.portability.runs_on
+            result.library_only = self.portability.library_only
             result.not_on = [
                 Obstacle(fork.name, found[0].cause, found[0].layer, found[0].message, found[0].fix)
                 for fork, found in self.portability.obstacles.items()
@@ -89,7 +111,7 @@ class Findings:
     def _claims(self) -> list[Claim]:
         net, names = self.deployment.net, self.reference.names
         forks = self.portability.forks if self.portability else []
-        others = [fit_claim(self.reference.source, self.deployed_fork, forks, self.request.fit)]
+        others = [fit_claim(self.deployed_source, self.deployed_fork, forks, self.request.fit)]
         if names.labels or net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem
@@ -102,6 +124,7 @@ class Findings:
             return notes
         if self.portability:
             notes += self.portability.caveats
+        notes += self.image_notes
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "

@@ -1,6 +1,5 @@
 """How the deployed fork brings an image to the network's size."""
 
-from harness.causes import Cause, Difference
 from harness.facts import Basis, Claim, Fact
 from harness.forks.fork import Fork
 from harness.images import CROP, LETTERBOX, STRETCH
@@ -12,25 +11,9 @@ def fit_of(source: Source, fork: Fork) -> str:
     net = source.net
     if fork.crops_for_classifiers and not net.heads and net.output.shape[1:] == (1, 1):
         return CROP
-    if fork.leaves_fit_to_caller and source.letterboxed and not _is_in_the_cfg(source):
+    if fork.leaves_fit_to_caller and source.letterboxed and not source.net.states_fit:
         return LETTERBOX
     return LETTERBOX if fork.always_letterboxes or net.letter_box else STRETCH
-
-
-def _is_in_the_cfg(source: Source) -> bool:
-    return "letter_box" in source.net.section.values
-
-
-def unlike_training(source: Source, fork: Fork) -> Difference | None:
-    """For a fork that would stretch only because the cfg is silent."""
-    if not source.letterboxed or _is_in_the_cfg(source) or fit_of(source, fork) != STRETCH:
-        return None
-    message = (
-        f"{source.net.file}, line {source.net.section.line}: {source.letterboxed} trains on "
-        f"letterboxed images, and {fork.title} stretches them."
-    )
-    fix = "Add letter_box=1 to [net]. To stretch all the same, add letter_box=0."
-    return Difference(Cause.FIT, None, message, fix)
 
 
 def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
@@ -40,7 +23,7 @@ def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | N
         basis, origin = Basis.GIVEN, "from --fit"
     elif source.letterboxed and fit == LETTERBOX:
         basis, origin = Basis.READ, f"as in {source.letterboxed}"
-    elif _is_in_the_cfg(source) and not deployed.always_letterboxes:
+    elif source.net.states_fit and not deployed.always_letterboxes:
         basis, origin = Basis.GIVEN, "as the cfg says"
     elif deployed.leaves_fit_to_caller:
         basis, origin = Basis.GUESSED, "as is usual"

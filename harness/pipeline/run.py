@@ -2,25 +2,29 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+from harness.causes import Difference
 from harness.engines.choice import Unsupported, choose_engine, named_engine
 from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Engine, Job
 from harness.engines.settings import Settings
 from harness.errors import EngineError
-from harness.forks.portability import portability
+from harness.forks.builds import EXP_SIGNS
 from harness.formats.outputs import guard, weights_output
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
+from harness.images.loaders import loader_notes
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
-from harness.pipeline.fit import fit_of, unlike_training
+from harness.pipeline.fit import fit_of
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.verify.diagnose import as_engine_reads
-from harness.verify.other_forks import lowest_on_photographs, norm_faults
+from harness.verify.other_forks import exponents_on_photographs, norm_faults
+from harness.verify.own_build import overflows
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
 from harness.verify.staging import stage_images
@@ -57,7 +61,7 @@ def run(request: Request) -> Result:
         else:
             _rehearse(findings)
         if not findings.problem:
-            _predict_other_forks(findings, file)
+            _predict_other_forks(findings, file, own)
         findings.files = files.result()
         if deployment.bundle and not findings.problem:
             deployment.bundle.write(lambda kept: kept.write(file.bytes.data), file.size)
@@ -68,10 +72,7 @@ def _is_undeployable(findings: Findings) -> bool:
     """Judge the user's own bytes, before a cleaner cfg of ours can hide their faults."""
     reference, deployment = findings.reference, findings.deployment
     net = reference.source.net
-    if net is reference.users_net:
-        found = portability(net, deployment.names)
-    else:
-        found = deployment.portability({})
+    found = findings.forecast(net if net is reference.users_net else None)
     findings.problem = first_obstacle(found, net, findings.request.target, findings.engine)
     if findings.problem:
         if net is reference.users_net:
@@ -119,10 +120,10 @@ def _compare(
     timeout = (request.engine or Settings()).timeout
     job = Job(folder, net, timeout, request.threshold or THRESHOLD)
     fork = findings.deployed_fork
-    is_named = request.target or (request.engine and request.engine.names_a_fork)
-    if is_named and not request.fit and (difference := unlike_training(source, fork)):
-        source.differences.append(difference)
-    staged = stage_images(job, images, request.fit or fit_of(source, fork), fork.aligns_corners)
+    fit = request.fit or fit_of(findings.deployed_source, fork)
+    staged = stage_images(job, images, fit, fork.aligns_corners)
+    if net.shape[0] == 3:
+        findings.image_notes += loader_notes(images)
     findings.judgement = judge(
         engine, job, staged, source, reference.names.labels, request.tolerance, file
     )
@@ -135,14 +136,14 @@ def _rehearse(findings: Findings) -> None:
     rehearse(source)
 
 
-def _predict_other_forks(findings: Findings, file: WeightsFile) -> None:
+def _predict_other_forks(findings: Findings, file: WeightsFile, own: Engine | None) -> None:
     """Now that the weights are known to be right, see what their values do to each fork."""
     request, reference, engine = findings.request, findings.reference, findings.engine
     source, net = reference.source, findings.deployment.net
-    lowest = lowest_on_photographs(net, source.params)
-    for index, value in findings.judgement.lowest.items() if findings.judgement else ():
-        lowest[index] = min(value, lowest[index])
-    found = findings.deployment.portability(lowest)
+    exponents = exponents_on_photographs(net, source.params)
+    for index, value in findings.judgement.exponents.items() if findings.judgement else ():
+        exponents[index] = max(value, exponents[index])
+    found = findings.forecast(exponents=exponents)
     if request.weights or request.verbatim:  # our default file suits every formula
         forks, tolerance = found.forks, request.tolerance
         if reference.is_weights_alone:
@@ -153,5 +154,17 @@ def _predict_other_forks(findings: Findings, file: WeightsFile) -> None:
         for fork, fault in norm_faults(net, written, source.params, forks, tolerance).items():
             found.obstacles[fork].append(fault)
     findings.portability = found
-    own = engine if request.engine and request.engine.names_a_fork else None
-    findings.problem = first_obstacle(found, net, request.target, own)
+
+    def has_fault(fault: Difference) -> bool:
+        """A wrong pool shows on any image. An overflow may need other images than these."""
+        activation = net.layers[fault.layer or 0].options.get("activation")
+        return activation in EXP_SIGNS and tried(activation)
+
+    @cache
+    def tried(activation: str) -> bool:
+        assert own and request.engine
+        return overflows(own, activation, request.engine.timeout)
+
+    findings.problem = first_obstacle(
+        found, net, request.target, own.about if own else None, has_fault
+    )

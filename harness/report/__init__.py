@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from harness.causes import Cause
 from harness.errors import BadInput, HarnessError, clear_errors
@@ -10,6 +10,8 @@ from harness.files import StrPath, write_bytes
 from harness.formats.outputs import Output, guard, log_output, marked_output
 from harness.report import data
 from harness.verify.result import FAIL, Result
+
+VERDICT_REPORTS = ("json", "junit", "html", "summary")
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,21 @@ class Reports:
     @contextmanager
     def even_if_stopped(self) -> Iterator[None]:
         """Report a run that ends early as a failure, so that no older report's pass survives it."""
-        guard(self.outputs)
         try:
             with clear_errors():
+                guard(self.outputs)
                 yield
         except BaseException as error:
-            # The picture has no verdict in it, and may be one of the images that were not read.
-            with suppress(HarnessError, OSError):  # the first error is the one to show
-                replace(self, picture=None).write(_stopped(error))
+            self.write_stopped(error)
             raise
+
+    def write_stopped(self, error: BaseException) -> None:
+        """Each one that may be written. The picture has no verdict, and may be an unread image."""
+        for kind in VERDICT_REPORTS:
+            single = Reports(**{kind: getattr(self, kind)})
+            with suppress(HarnessError, OSError):  # the first error is the one to show
+                guard(single.outputs)
+                single.write(_stopped(error))
 
 
 def _stopped(error: BaseException) -> Result:

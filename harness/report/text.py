@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.console import listed, printable
 from harness.facts import Fact, claim_lines
 from harness.forks.known import FORKS
+from harness.forks.portability import titles
 from harness.verify.result import FAIL, UNVALIDATED, ImageResult, Result
 
 MOST_IMAGES = 20
@@ -21,9 +22,12 @@ def headline(result: Result) -> str:
     if not result.passed:
         return f"FAIL: {result.cause}{where}, in {engine} against {_other_side(result)}"
     agreement = f"{engine} agrees with {_other_side(result)}"
+    if result.fork in result.library_only:
+        return f"PASS: {agreement}, but only through its library"
     if result.fork in result.runs_on or result.engine == "external":
         return f"PASS: {agreement}"
-    return f"PASS for {_titles(result.runs_on)} only: {agreement}, but only as a stand-in"
+    forks = titles(result.runs_on, result.library_only)
+    return f"PASS for {forks} only: {agreement}, but only as a stand-in"
 
 
 def _other_side(result: Result) -> str:
@@ -31,10 +35,6 @@ def _other_side(result: Result) -> str:
         return "PyTorch built from the cfg"
     are_boxes_ours = any(claim.fact == Fact.DECODING for claim in result.assumed)
     return "your model's raw heads" if result.passed and are_boxes_ours else "your model"
-
-
-def _titles(forks: list[str]) -> str:
-    return ", ".join(FORKS[name].title for name in forks)
 
 
 def details(result: Result) -> list[tuple[str, str]]:
@@ -46,7 +46,7 @@ def details(result: Result) -> list[tuple[str, str]]:
         "Compared": [result.evidence],
         "Tolerance": [_tolerance(result)],
         "Files": [_deployed_files(result)],
-        "Runs on": [_titles(result.runs_on)],
+        "Runs on": [titles(result.runs_on, result.library_only)],
         "Not on": [
             f"{x.message} {x.fix}" for x in result.not_on if x.message not in result.message
         ],

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.formats import cfg
 from harness.formats.layer import Shape
-from harness.formats.network import parse_network
 from harness.sources.module import from_model, open_model
 from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
@@ -39,7 +37,4 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
     for claim in ending.claims:
         source.claim(claim.fact, claim.basis, claim.detail)
     weigh_evidence(source, request)
-    if source.letterboxed:  # the newer forks would stretch
-        text = cfg.edit(net.text, [(net.section, {"letter_box": 1})])
-        source.net = parse_network(text, net.file)
     return source

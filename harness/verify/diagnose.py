@@ -8,7 +8,7 @@ import torch
 from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.engines.job import Description, Job
-from harness.forks.builds import SWISH_NAN_BELOW, build_faults
+from harness.forks.builds import LARGEST_EXPONENT, build_faults
 from harness.forks.fork import Fork
 from harness.forks.support import misreadings
 from harness.formats.fit import misfit
@@ -78,9 +78,9 @@ def explain(
         )
     if off >= gap / 2 and about.name in ("opencv", "external"):
         fix = "Deploy on another engine, or avoid this layer."
-        # NaN where PyTorch has none shows that the input was low enough.
-        lowest = {layer.index: SWISH_NAN_BELOW} if np.isnan(bad.found).any() else {}
-        for fault in build_faults(net, about.fork, lowest):
+        # NaN where PyTorch has none shows that the input was large enough.
+        exponents = {layer.index: LARGEST_EXPONENT} if np.isnan(bad.found).any() else {}
+        for fault in build_faults(net, about.fork, exponents):
             if fault.layer == layer.index:
                 fix = fault.fix
         message = (

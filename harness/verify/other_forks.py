@@ -18,8 +18,8 @@ from harness.verify.sides import CfgSide
 _SAFE_VARIANCE = 0.5
 
 
-def lowest_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[int, float]:
-    """The lowest input of each activation that a default build may turn into NaN."""
+def exponents_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[int, float]:
+    """As `build_faults` wants them."""
     if not observed_layers(net):
         return {}
     net = smaller(net)
@@ -27,7 +27,7 @@ def lowest_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[in
     for path in find_images([]):
         pixels, _ = fit(path, net.shape, STRETCH)
         side.run(torch.from_numpy(to_input(pixels)), lambda layer, output: None)
-    return side.lowest
+    return side.exponents
 
 
 @torch.no_grad()

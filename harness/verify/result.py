@@ -72,6 +72,7 @@ class Result:
     evidence: str = ""  # empty if no engine ran
     audit: str = "not-needed"  # or confirmed, repaired, wrong or cannot-tell
     runs_on: list[str] = field(default_factory=list)
+    library_only: list[str] = field(default_factory=list)  # of those, with no fit command line
     not_on: list[Obstacle] = field(default_factory=list)
     assumed: list[Claim] = field(default_factory=list)
     facts: list[Claim] = field(default_factory=list, repr=False)  # the proven ones too

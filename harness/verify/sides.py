@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.detection.detections import Candidates
-from harness.forks.builds import observed_layers
+from harness.forks.builds import EXP_SIGNS, observed_layers
 from harness.formats.ignored_class import SURE_LOGIT, class_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -26,16 +26,18 @@ Emit = Callable[[Layer, Tensor], None]
 class Side(ABC):
     def __init__(self, net: Network) -> None:
         self.net = net
-        # So far, the lowest input of each activation that some build turns into NaN.
-        self.lowest = {layer.index: math.inf for layer in observed_layers(net)}
+        # So far, the largest number that each activation which may overflow gave to exp.
+        self.exponents = {layer.index: -math.inf for layer in observed_layers(net)}
 
     @abstractmethod
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
         """Hand over each layer's output as it appears. Returns the model's own boxes, if any."""
 
     def observe(self, layer: Layer, before_activation: Tensor) -> None:
-        if layer.index in self.lowest:
-            self.lowest[layer.index] = min(self.lowest[layer.index], float(before_activation.min()))
+        if layer.index in self.exponents:
+            lowest, highest = map(float, before_activation.aminmax())
+            exponent = highest if EXP_SIGNS[layer["activation"]] > 0 else -lowest
+            self.exponents[layer.index] = max(self.exponents[layer.index], exponent)
 
 
 class CfgSide(Side):

@@ -8,7 +8,6 @@ from harness.causes import Cause, Difference
 from harness.console import progress
 from harness.engines.job import Description, Engine, Job
 from harness.errors import EngineError
-from harness.forks.support import loader_note
 from harness.formats.network import Network
 from harness.formats.weights import WeightsFile
 from harness.sources.source import Source
@@ -35,7 +34,7 @@ class Judgement:
     notes: list[str]
     images: list[ImageResult]
     errors: dict[int, float]  # each compared layer's worst
-    lowest: dict[int, float]  # as in `Side`
+    exponents: dict[int, float]  # as in `Side`
 
 
 def judge(
@@ -52,10 +51,10 @@ def judge(
     tally = Tally(names, tolerance)
     known = min(source.differences, key=_position, default=None)
     notes = list(_engine_notes(net, engine.about))
-    lowest: dict[int, float] = {}
+    exponents: dict[int, float] = {}
     try:
         if len(source.params) == len(net.weighted):  # or there is nothing to compare with
-            lowest = _run(engine, job, staged, source, tally)
+            exponents = _run(engine, job, staged, source, tally)
     except EngineError as error:
         if not known:
             raise
@@ -71,14 +70,12 @@ def judge(
         notes=notes,
         images=tally.images,
         errors=tally.errors,
-        lowest=lowest,
+        exponents=exponents,
     )
 
 
 def _engine_notes(net: Network, about: Description) -> Iterator[str]:
     yield from about.notes
-    if net.shape[0] != 3:
-        yield loader_note(net.shape[0])
     nms_kind = net.heads[-1].options.get("nms_kind", "default") if net.heads else "default"
     if nms_kind != "default" and not about.fork.has_nms_kind:
         yield f"Boxes were suppressed by plain IoU, since {about.fork.title} has no nms_kind."
@@ -93,7 +90,7 @@ def _position(difference: Difference) -> float:
 def _run(
     engine: Engine, job: Job, staged: list[Staged], source: Source, tally: Tally
 ) -> dict[int, float]:
-    """Fill the tally, and return the lowest inputs that PyTorch's side saw."""
+    """Fill the tally, and return the largest exponents that PyTorch's side saw."""
     side = side_of(source, job.net)
     with progress("Comparing") as show:
         for i, outcome in enumerate(compare(engine, job, side, tally.tolerance)):
@@ -102,7 +99,7 @@ def _run(
             show(f"{i + 1} of {len(staged)} images")
     image, scores = tally.best
     if tally.proven or tally.bad or tally.boxes_differ or source.differences or scores[0] < 1e-30:
-        return side.lowest
+        return side.exponents
     # Nothing reached the threshold, so ask the engine again for the strongest candidates.
     best = staged[job.images.index(image)]
     again = replace(job, images=[image], threshold=0.9 * float(scores[-1]))
@@ -110,7 +107,7 @@ def _run(
     for outcome in compare(engine, again, side, tally.tolerance):
         tally.add(outcome, extra, best.placement)
     best.result.agrees, tally.weak = extra.agrees, extra.candidates_matched or extra.boxes_matched
-    return side.lowest
+    return side.exponents
 
 
 def _problem(

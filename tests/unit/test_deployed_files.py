@@ -150,7 +150,7 @@ def test_the_swish_fault_is_predicted_with_a_margin(fork):
         net = real_forks.swish_down_to(lowest)
         (swish,) = observed_layers(net)
         ran.append(record[real_forks.digest(net.text)])
-        claimed.append(not build_faults(net, fork, {swish.index: lowest}))
-        assert not build_faults(net, OPENCV, {swish.index: lowest})
+        claimed.append(not build_faults(net, fork, {swish.index: -lowest}))
+        assert not build_faults(net, OPENCV, {swish.index: -lowest})
     assert ran == [True, True, False]
     assert claimed == [True, False, False]

@@ -1,0 +1,37 @@
+"""Networks that a fork's library computes, and its command line cannot feed or show."""
+
+from harness.formats.network import Network
+
+_COLOUR = 3
+_MOST_IN_A_PICTURE = 4
+
+
+def original(net: Network) -> str:
+    return _loads_three_channels(net)
+
+
+def alexeyab(net: Network) -> str:
+    channels = net.shape[0]
+    if any(head.kind == "detection" for head in net.heads):
+        return "prints no boxes for a [detection] layer"
+    if not net.heads:
+        return _loads_three_channels(net)
+    if channels < _COLOUR:
+        return "can crash when it draws a box on a grey image"
+    return "loads at most four channels" if channels > _MOST_IN_A_PICTURE else ""
+
+
+def hank(net: Network) -> str:
+    if not net.heads:
+        return "runs only detectors"
+    return "" if net.shape[0] == 1 else _loads_three_channels(net)
+
+
+def _loads_three_channels(net: Network) -> str:
+    channels = net.shape[0]
+    if channels == _COLOUR:
+        return ""
+    if channels == 1:
+        return "feeds the red channel in place of grey"
+    fate = "reads past the image" if channels > _COLOUR else "never sees the last"
+    return f"always loads three channels, so the network {fate}"
