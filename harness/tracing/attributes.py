@@ -27,7 +27,7 @@ class Declared:
     masks: Masks | None  # each head's rows, taking the listing to follow the model's heads
     is_tied: bool = False  # each head has a module of its own, so the order is certain
     beside_strides: bool = False  # a tensor beside a tensor of strides, as in YOLOv5
-    is_yolov5s: bool = False  # the module also counts layers and anchors as YOLOv5's Detect does
+    is_in_cells: bool = False  # for certain
 
 
 def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Declared | None:
@@ -112,7 +112,9 @@ def _on_one_module(
         if order is not None:
             declared.masks = [declared.masks[position] for position in order]
             declared.beside_strides = True
-            declared.is_yolov5s = hasattr(part, "nl") and hasattr(part, "na")
+            is_yolov5s = hasattr(part, "nl") and hasattr(part, "na")  # as its Detect counts them
+            too_small_for_pixels = declared.table.max() < float(stride.min())
+            declared.is_in_cells = is_yolov5s or bool(too_small_for_pixels)
     return declared
 
 

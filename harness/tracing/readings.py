@@ -22,7 +22,7 @@ class Unit(StrEnum):
 def likely_units(declared: Declared) -> list[Unit]:
     """Those that the numbers' size allows, the likeliest first. One alone is settled."""
     largest = declared.table.max()
-    if declared.is_yolov5s and largest <= _MOST_CELLS:
+    if declared.is_in_cells and largest <= _MOST_CELLS:
         return [Unit.CELLS]
     if largest <= _MOST_SHARE:
         return [Unit.SHARES, Unit.CELLS]

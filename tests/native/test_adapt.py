@@ -55,7 +55,7 @@ def test_nine_channels(here, golden, fill):
         names=golden.cfg.with_name("coco.names"),
     )
     result = passed(harness.check(done.weights, cfg=done.cfg))
-    assert any("always load three channels" in note for note in result.notes)
+    assert any("always loads three channels" in note for note in result.notes)
     assert fill == "repeat" or finds_the_three(result)
 
 

@@ -6,6 +6,10 @@ import torch
 import harness
 from harness.causes import Cause
 from harness.formats.network import read_network
+from harness.sources.read import read_source
+from harness.sources.records.code_bases import CODE_BASES
+from harness.sources.records.lone_class import settle_lone_class
+from harness.sources.request import SourceRequest
 from tests.support.code_bases import (
     ARCHIVE,
     TRAINED,
@@ -17,7 +21,8 @@ from tests.support.code_bases import (
     source_of,
     tensors_for,
 )
-from tests.support.common import ASTRONAUT, passed, saved
+from tests.support.common import ASTRONAUT, CFG, CHECKPOINT, passed, sample, saved
+from tests.support.decoders import Decoding
 from tests.support.seeded import seeded
 
 RUN = {"images": ASTRONAUT, "threshold": 0.1}
@@ -75,3 +80,14 @@ def test_darknet_scores_a_lone_class_by_objectness(here):
         return [box.score for box in result.images[0].darknet]
 
     assert scores(-4.0) == scores(30.0) != []
+
+
+def test_a_code_base_that_ignores_the_class_counts_when_the_model_leaves_it_apart(here):
+    """YOLOv7's forward returns both factors, and its suppression then drops the class."""
+    body = harness.set_classes(sample(), keep=[0], anchors=2)
+    cfg = harness.adapt(CHECKPOINT, cfg=CFG, keep_classes=[0], output="one").cfg
+    source = read_source(SourceRequest(model=Decoding(body=body)), read_network(cfg))
+    yolov7 = next(base for base in CODE_BASES if "WongKinYiu/yolov7" in str(base))
+    settle_lone_class(source, [yolov7], SourceRequest())
+    assert len(source.sure_classes) == 2
+    assert source.binding.decoder.scores.ignores_class

@@ -24,6 +24,7 @@ from tests.support.classifiers import IMAGENET
 from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, sample, saved, state
 from tests.support.retrained import (
     assert_computes,
+    fused,
     preprocessed,
     recalibrated,
     trained_for,
@@ -207,3 +208,48 @@ def test_the_added_layer_keeps_the_wiring_and_the_comments(links, end):
     for old, new in zip(before.layers, after.layers[1:], strict=True):
         assert new.sources == tuple(index + 1 for index in old.sources)
         assert title(after, new) == title(before, old)
+
+
+def behind_an_activation(model):
+    """In place: for 0..255, with no batch norm in the first layer."""
+    fused(model.stem[0])[0].weight.data /= 255
+    return model
+
+
+def without_biases(model):
+    """In place: for 0..255, which only the second batch norm remembers."""
+    first = fused(model.stem[0])[0]
+    first.weight.data /= 255
+    first.bias = None
+    return model
+
+
+@pytest.mark.parametrize(
+    "change", [behind_an_activation, without_biases, lambda m: fused(behind_an_activation(m))]
+)
+def test_a_model_for_bytes_is_noticed_without_a_first_batch_norm(here, change):
+    options = {"model": change(sample()), "size": (192, 192), "output": "out", "validate": False}
+    with pytest.raises(BadInput, match=r"as in a model for 0\.\.255.*--std 0.00392157"):
+        harness.export(**options)
+    harness.export(**options, std=1 / 255)
+    assert_computes(options["model"], "out.cfg", std=(1 / 255,))
+
+
+def test_timms_record_of_the_input_counts_in_a_fused_model(here):
+    model = fused(sample())
+    model.pretrained_cfg = IMAGENET
+    options = {"model": model, "size": (192, 192), "output": "out", "validate": False}
+    with pytest.raises(BadInput, match=r"--mean 0.485,0.456,0.406 --std 0.229.*--std 1"):
+        harness.export(**options)
+    harness.export(**options, std=1)
+    assert_computes(model, "out.cfg")
+
+
+def test_the_way_back_says_which_input_the_checkpoint_takes(here):
+    template = saved(trained_for(sample(), std=(1 / 255,)).state_dict())
+    converted(template, std=1 / 255)
+    options = {"cfg": CFG, "template": template, "output": "back.pth"}
+    with pytest.raises(BadInput, match=r"would take RGB in 0\.\.1.*--trust-cfg"):
+        harness.convert("out.weights", **options)
+    harness.convert("out.weights", **options, trust_cfg=True)
+    assert_computes(sample(torch.load("back.pth")), CFG)

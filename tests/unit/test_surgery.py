@@ -85,7 +85,8 @@ def test_case_21_classes_in_files(here):
     Path("old.names").write_text("circle\nsquare\ntriangle\n")
     harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=["Triangle", 0], classes=4, output="new")
     wanted = text.replace("classes = 3", "classes = 4").replace("filters=16", "filters=18")
-    assert Path("new.cfg").read_bytes().decode() == signed(wanted.replace("\r\n", "\n"))
+    wanted = signed(wanted.replace("\r\n", "\n"), Path("new.names").read_bytes())
+    assert Path("new.cfg").read_bytes().decode() == wanted
     assert Path("new.names").read_text().splitlines() == [
         "triangle",
         "circle",
