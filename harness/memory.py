@@ -1,7 +1,6 @@
 """Requests to the C library. They only save time or memory, so they may come to nothing."""
 
 import ctypes
-import mmap
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,11 +34,3 @@ def share_one_heap() -> None:
     """Let threads reuse each other's memory. It cannot be undone, so it is for our own process."""
     if _IS_GLIBC:
         _LIBC.mallopt(_ARENA_MAX, 1)
-
-
-def unmap(address: int, size: int) -> None:
-    """Drop pages that are mapped from a file. They come back from it if they are read again."""
-    start = address + -address % mmap.PAGESIZE
-    end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
-    if end > start:
-        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

@@ -138,7 +138,7 @@ def _to_weights(
     if found.forks:
         claims.append(fit_claim(replace(source, net=net), found.forks[0], found.forks, None))
     bundle.write(
-        lambda file: write_weights(file, net.weighted, source.params, verbatim, source.streamed),
+        lambda file: write_weights(file, net.weighted, source.params, verbatim),
         size=len(HEADER) + 4 * net.floats,
     )
     return Conversion(

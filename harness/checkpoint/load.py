@@ -1,7 +1,7 @@
 """Find the model among whatever else a checkpoint holds."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_mapped, unpickle
+from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, unpickle
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
-from harness.memory import unmap
 
 MAX_ITEMS = 1_000_000
 MAX_DEPTH = 40
@@ -37,7 +36,6 @@ class Checkpoint:
     spelling: dict[str, str]  # each key as the file has it
     modules: dict[str, StandIn]  # of a pickled model, by path
     top: dict[Any, Any]  # the entries at the top of the file
-    mapped: bool  # from the file, instead of read into memory
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -53,12 +51,6 @@ class Checkpoint:
         for key in _SETTINGS:
             found |= attributes(self.top.get(key))
         return found | self.top
-
-    def release(self, keys: Iterable[str]) -> None:
-        """Give back the memory of tensors that have been written out."""
-        for tensor in (self.tensors[key] for key in keys if self.mapped):
-            storage = tensor.untyped_storage()
-            unmap(storage.data_ptr(), storage.nbytes())
 
     def array(self, key: str) -> np.ndarray:
         tensor = self.tensors[key]
@@ -128,7 +120,6 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
         spelling,
         {key: modules[(prefix + raw).rstrip(".")] for key, raw in inside(modules).items()},
         root if isinstance(root, dict) else {},
-        is_mapped(file),
     )
     if chosen:
         others = [name for name in entries if name != chosen and not chosen.startswith(name)]

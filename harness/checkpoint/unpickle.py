@@ -83,7 +83,7 @@ def _has_utf8_name(path: Path) -> bool:
     return name.decode("utf-8", "replace").encode() == name
 
 
-def is_mapped(path: Path) -> bool:
+def _may_be_mapped(path: Path) -> bool:
     """Only torch's zip format can be mapped into memory, and only by its name."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\3\4" and not is_safetensors(path)
@@ -116,7 +116,7 @@ def _restricted(path: Path) -> object:
                 warnings.catch_warnings(action="ignore"),
                 path.open("rb") as file,
             ):
-                mapped = is_mapped(path)
+                mapped = _may_be_mapped(path)
                 return torch.load(path if mapped else file, "cpu", weights_only=True, mmap=mapped)
         except pickle.UnpicklingError as error:
             refused = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))

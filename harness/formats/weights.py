@@ -2,9 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -80,19 +79,14 @@ class WeightsFile:
 
 
 def write_weights(
-    file: BinaryIO,
-    layers: Iterable[Layer],
-    params: Mapping[int, Params],
-    verbatim: bool = False,
-    around: Callable[[Layer], AbstractContextManager[object]] = nullcontext,
+    file: BinaryIO, layers: Iterable[Layer], params: Mapping[int, Params], verbatim: bool = False
 ) -> None:
     """The next layers are prepared while one is written."""
 
     def write(layer: Layer, previous: Future[Any]) -> None:
-        with around(layer):
-            arrays = stored(layer, params[layer.index], verbatim)
-            previous.result()  # some file systems take writes only in order
-            file.writelines(array.data for array in arrays.values())
+        arrays = stored(layer, params[layer.index], verbatim)
+        previous.result()  # some file systems take writes only in order
+        file.writelines(array.data for array in arrays.values())
 
     pool = ThreadPoolExecutor(3)
     try:

@@ -107,7 +107,6 @@ def take_scaling(source: Source, scaling: Scaling, may_add_layers: bool) -> None
         source.params = {0: scaling.as_layer()} | shifted
         source.movable = [index + 1 for index in source.movable]
         source.sure_classes = {index + 1: count for index, count in source.sure_classes.items()}
-        source.finite = {index + 1 for index in source.finite}
 
 
 def _folded(params: Params, scaling: Scaling) -> Params:

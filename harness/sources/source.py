@@ -1,7 +1,6 @@
 """Each layer's tensors, and how sure we are of them."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -34,7 +33,6 @@ class Source:
     sure_classes: dict[int, int] = field(default_factory=dict)
     audit: str = "not-needed"
     notes: list[str] = field(default_factory=list)
-    finite: set[int] = field(default_factory=set)  # the layers that are known to be
 
     def claim(self, fact: Fact, basis: Basis, detail: str) -> None:
         """Record what a fact rests on. Of several bases the strongest stays."""
@@ -52,18 +50,9 @@ class Source:
 
     def require_finite(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
-            if layer.index not in self.finite and (problem := flaw(self.params[layer.index])):
+            if problem := flaw(self.params[layer.index]):
                 where = self.checkpoint.path if self.checkpoint else "The model"
                 raise BadInput(f"{where}, for {layer}: {problem}. Use an earlier checkpoint.")
-            self.finite.add(layer.index)
-
-    @contextmanager
-    def streamed(self, layer: Layer) -> Iterator[None]:
-        """Check a layer before its one use, and give back its memory after."""
-        self.require_finite([layer])
-        yield
-        if self.checkpoint and not self.binding:
-            self.checkpoint.release(self.params[layer.index].keys.values())
 
     def require_agreement(self) -> None:
         if not self.differences:

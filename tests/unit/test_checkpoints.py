@@ -291,7 +291,7 @@ def by_index(conv, norm):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("key", ["0.conv_0.weight", "10.batch_norm_10.bias", "20.conv_20.weight"])
-def test_one_bad_value_stops_a_streamed_conversion(here, key, value):
+def test_one_bad_value_stops_a_conversion(here, key, value):
     tensors = by_index("conv_{}", "batch_norm_{}")
     tensors[f"module_list.{key}"].view(-1)[-1] = value
     with pytest.raises(BadInput, match=f"{key} holds NaN or infinity"):
