@@ -9,6 +9,7 @@ from harness.causes import Described
 class Fact(Described):
     ORDER = "order", "Which tensors belong to which layer."
     WIRING = "wiring", "Which layers each layer reads, and in what order."
+    GEOMETRY = "geometry", "Each layer's stride and padding, and each pool's size."
     ACTIVATIONS = "activations", "Each layer's activation."
     EPSILON = "epsilon", "What the batch norms add to their variances."
     INPUT_SCALING = "input-scaling", "The range and the channel order of the input."

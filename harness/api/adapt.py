@@ -1,7 +1,8 @@
 """`adapt`: other channels, other classes, or only some layers, as a new cfg and weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,9 @@ from harness.files import StrPath, with_suffixes
 from harness.forks.builds import observed_layers
 from harness.forks.deploying import as_we_write_it, renamed
 from harness.forks.known import HANK
-from harness.forks.portability import portability
+from harness.forks.portability import Portability, portability
 from harness.forks.support import able_forks, misreadings
-from harness.formats.bundle import whole_model
+from harness.formats.bundle import Bundle, whole_model
 from harness.formats.fit import read_params
 from harness.formats.kinds import DARKNETS
 from harness.formats.names import Names, find_names
@@ -31,6 +32,8 @@ from harness.surgery import network, rules
 
 if TYPE_CHECKING:
     from harness.tracing.model import ModelSource
+
+_SMALL_VARIANCE = 1e-3  # above it, the forks' batch norms agree to half a percent
 
 
 @dataclass
@@ -113,8 +116,9 @@ def adapt(
         "bgr": bgr,
     }
     keeps_indices = layers is not None or cutoff is not None or bool(into or rest)
-    net, params, stored_names, notes = _read(source, net, reading, not keeps_indices)
-    old_names = _old_names(net, names, stored_names, keep_classes, trust_cfg, notes)
+    read = _read(source, net, reading, not keeps_indices)
+    net, params, notes = read.net, read.params, read.notes
+    old_names = _old_names(net, names, read.names, keep_classes, trust_cfg, notes)
     labels, seed = old_names.labels if old_names else [], abs(seed)
     if channels is not None or channel_order is not None:
         net, params = network.set_channels(
@@ -122,6 +126,8 @@ def adapt(
         )
     if keep_classes is not None or classes is not None or new_names:
         plan, labels = _plan(net, labels, keep_classes, classes, new_names)
+        if any(name.isdecimal() for name in labels):
+            notes.append(f"Numbers count classes from 0. The new ones are named {listed(labels)}.")
         notes.append(f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}.")
         if any(head.options.get("softmax") for head in net.heads):
             notes.append("The class scores are a softmax, so the kept ones are renormalised.")
@@ -133,13 +139,13 @@ def adapt(
     if cutoff is not None and (not fork or fork.reads_partial_weights) and not rest:
         written = [layer for layer in written if layer.index < cutoff]
         notes.append("This is a partial file.")
-    params = (_read(rest, net, {})[1] if rest else {}) | params
+    params = (_read(rest, net, {}).params if rest else {}) | params
     rng, missing = np.random.default_rng(seed), [x.index for x in written if x.index not in params]
     params |= {i: initial(net.layers[i], rng) for i in missing}
     notes += [f"Initialised layers {listed(missing, 200)} for training."] * bool(missing)
     # hank-ai's parser stops at keys that the others train with, so those go only if it is named.
     readers = [fork] if fork else [x for x in able_forks(net) if x != HANK]
-    net = as_we_write_it(net, readers, labels=labels)
+    net = as_we_write_it(net, readers, read.letterboxed, labels)
     bundle = whole_model(weights, net.text, old_names, labels)
     bundle.guard([*inputs, old_names.file if old_names else None])
     cfg_path = weights.with_suffix(".cfg")
@@ -147,27 +153,49 @@ def adapt(
     if fork and (wrong := misreadings(net, fork)):
         raise BadInput(f"{wrong[0]} Choose another --target.")
     bundle.write(lambda file: write_weights(file, written, params, verbatim=True))
-    names_file = (str(bundle.names[0]), bundle.names[1]) if bundle.names else None
-    found = portability(net, names_file, _exponents(net, params), weights=WeightsFile(weights))
+    found = _forecast(net, params, bundle, read.letterboxed)
     return Adaptation(cfg_path, weights, labels, missing, notes + found.notes)
 
 
-def _exponents(net: Network, params: dict[int, Params]) -> dict[int, float]:
-    """Without importing torch, unless an activation may overflow."""
-    if not observed_layers(net) or len(params) < len(net.weighted):
-        return {}
-    from harness.verify.other_forks import exponents_on_photographs
+def _forecast(
+    net: Network, params: dict[int, Params], bundle: Bundle, letterboxed: str
+) -> Portability:
+    """Without importing torch, unless the values may matter to some fork."""
+    names = (str(bundle.names[0]), bundle.names[1]) if bundle.names else None
+    forecast = partial(
+        portability, net, names, weights=WeightsFile(bundle.weights), letterboxed=letterboxed
+    )
+    variances = [own.arrays["variance"].min() for own in params.values() if own.normalised]
+    may_matter = observed_layers(net) or min(variances, default=1) < _SMALL_VARIANCE
+    if not may_matter or len(params) < len(net.weighted):
+        return forecast()
+    from harness.verify.other_forks import (
+        LONE_FILE_TOLERANCE,
+        exponents_on_photographs,
+        norm_faults,
+    )
 
-    return exponents_on_photographs(net, params)
+    found = forecast(exponents_on_photographs(net, params))
+    for fork, fault in norm_faults(net, params, params, found.forks, LONE_FILE_TOLERANCE).items():
+        found.obstacles[fork].append(fault)
+    return found
+
+
+@dataclass
+class _Model:
+    net: Network
+    params: dict[int, Params]  # as darknet stores them
+    names: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    letterboxed: str = ""  # as in `Source`
 
 
 def _read(
     path: StrPath, net: Network, reading: dict[str, Any], may_add_layers: bool = False
-) -> tuple[Network, dict[int, Params], list[str], list[str]]:
-    """The network, each layer's arrays as darknet stores them, any class names, and notes."""
+) -> _Model:
     if not is_checkpoint(path):
         inapplicable(f"{path} is not a checkpoint", **reading)
-        return net, read_params(WeightsFile(path), net, partial=True), [], []
+        return _Model(net, read_params(WeightsFile(path), net, partial=True))
     from harness.sources.basis import all_claims
     from harness.sources.read import read_source
     from harness.sources.request import SourceRequest
@@ -179,7 +207,7 @@ def _read(
         for x in source.net.weighted
     }
     notes = source.notes + [f"Assumed: {line}" for line in claim_lines(all_claims(source))]
-    return source.net, params, source.names, notes
+    return _Model(source.net, params, source.names, notes, source.letterboxed)
 
 
 def _old_names(
@@ -194,6 +222,8 @@ def _old_names(
     names = find_names(net, given, stored_names)
     if names.conflict and not trust_file:
         raise BadInput(str(names.conflict))
+    if names.conflict:
+        notes.append(f"--trust-cfg overrode this: {names.conflict.message}")
     if not names.file or names.claim.basis != Basis.GUESSED:
         return names
     doubt = (

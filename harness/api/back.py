@@ -9,12 +9,14 @@ from torch import Tensor
 
 from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
+from harness.facts import Basis, Fact
 from harness.files import StrPath, atomic
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
 from harness.reference.module import Darknet
 from harness.sources.read import read_source
+from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.bind import permute_inputs
@@ -34,9 +36,10 @@ def write_checkpoint(
         inapplicable("the way back cannot take them out of the first layer again", **scaling)
     if request.checkpoint or request.model is not None:
         source = read_source(request, net)
-        _require_plain_input(source)
-        source.require_agreement()
+        _require_same_network(source)
         state, notes = _under_their_keys(net, params, source, verbatim), source.notes
+        if not verbatim:
+            notes += _epsilon_notes(source)
         if not (request.mean or request.std or request.bgr):
             notes.append("The checkpoint takes RGB in 0..1, as darknet does.")
     else:
@@ -100,13 +103,32 @@ def _memory(tensor: Tensor) -> tuple[int, torch.Size]:
     return tensor.data_ptr(), tensor.shape
 
 
-def _require_plain_input(source: Source) -> None:
-    for found in source.differences:
-        if found.cause == Cause.NORMALISATION and not source.binding:
-            raise BadInput(
-                f"{found.message} The new checkpoint would take RGB in 0..1, as darknet does, "
-                "and your code would have to feed it that. To write it so, pass --trust-cfg."
-            )
+def _require_same_network(source: Source) -> None:
+    """The weights were made for the cfg, so here it is never the cfg that has to change."""
+    if not source.differences:
+        return
+    first = source.differences[0]
+    fix = "The weights were made for the cfg, so make your model follow it."
+    if first.cause == Cause.NORMALISATION and not source.binding:
+        fix = "The new checkpoint would take RGB in 0..1, as darknet does. Feed it that."
+    elif first.cause in (Cause.NORMALISATION, Cause.BN_EPS, Cause.LAYERS_SWAPPED):
+        source.require_agreement()  # an option puts these right
+    raise BadInput(f"{first.message} {fix}" + ("" if source.binding else " Then pass --trust-cfg."))
+
+
+def _epsilon_notes(source: Source) -> list[str]:
+    """The variances are adjusted to it, so a wrong one spoils them."""
+    claim = source.claims.get(Fact.EPSILON)
+    if not claim:
+        return []
+    candidates, code_bases = possible_epsilons(source)
+    if claim.basis == Basis.GUESSED and len(candidates) > 1:
+        options = " or ".join(f"--bn-eps {eps:g}" for eps in candidates)
+        raise BadInput(
+            f"The template's keys fit {code_bases}, with different batch-norm epsilons. Look at "
+            f"BatchNorm2d in your code, and pass {options}."
+        )
+    return [f"The variances are adjusted to the epsilon {claim.detail}."]
 
 
 def _as_theirs(layer: Layer, found: Params, own: Params, verbatim: bool) -> Arrays:

@@ -19,7 +19,15 @@ MAX_ITEMS = 1_000_000
 MAX_DEPTH = 40
 MAX_KEY = 1000  # characters
 MAX_TEXT = 1 << 24  # characters in all class names; a pickle can repeat a long one for free
-NAME_KEYS = ("names", "class_names", "classes", "CLASSES")
+NAME_KEYS = (
+    "names",
+    "class_names",
+    "classes",
+    "CLASSES",
+    "class_to_idx",
+    "idx_to_class",
+    "id2label",
+)
 _SETTINGS = ("hyper_parameters", "hparams", "config", "meta")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
@@ -64,6 +72,8 @@ class Checkpoint:
 
 def name_list(names: object) -> list[str]:
     """Class names, which models keep as a list or by number. Empty for anything else."""
+    if isinstance(names, dict) and all(type(number) is int for number in names.values()):
+        names = {number: name for name, number in names.items()}  # as ImageFolder keeps them
     if isinstance(names, dict):
         # JSON turns the numbers into text. A class that has no number leaves None.
         names = [names.get(number, names.get(str(number))) for number in range(len(names))]

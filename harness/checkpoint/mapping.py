@@ -113,6 +113,8 @@ def _by_comments(parts: list[Unit], fitter: "_Fitter") -> dict[int, Unit] | None
     named = [layer for layer in fitter.layers if not is_helper(titles[layer.index])]
     paired = units.pair(parts)
     unused = {unit.name: unit for unit in paired}
+    wrapper = _trainer_prefix(list(titles.values()), list(unused))
+    titles = {index: name.removeprefix(wrapper) for index, name in titles.items()}
     prefix = _trainer_prefix(list(unused), list(titles.values()))
     found = {}
     for layer in named:
@@ -133,7 +135,7 @@ def _by_comments(parts: list[Unit], fitter: "_Fitter") -> dict[int, Unit] | None
 
 
 def _trainer_prefix(names: list[str], titles: list[str]) -> str:
-    """A trainer may have saved the model as one of its own attributes."""
+    """A trainer or a wrapper may hold the model as one of its own attributes."""
     prefixes = sorted({"", *(name.partition(".")[0] + "." for name in names)})
     known = set(names)
     return max(prefixes, key=lambda prefix: sum(prefix + name in known for name in titles))

@@ -61,7 +61,9 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
         return []
     norm, response = found
     live = live_filters(norm) & (response.reach > 0)
-    if not has_statistics(norm) or live.sum() < net.shape[0] + SPARE_FILTERS:
+    # A batch norm on the image itself holds the colour as it is.
+    is_direct = bool((np.count_nonzero(response.slopes, axis=1) == 1).all())
+    if not has_statistics(norm) or live.sum() < net.shape[0] + (0 if is_direct else SPARE_FILTERS):
         return []
     mean = norm.arrays["mean"][live].astype(np.float64)
     variance = norm.arrays["variance"][live].astype(np.float64)
@@ -91,7 +93,7 @@ def _solve(
     """
     filters, channels = slopes.shape
     residuals = means - slopes @ np.linalg.lstsq(slopes, means, rcond=None)[0]
-    noise = max(float(np.sqrt(residuals @ residuals / (filters - channels))), LEAST_NOISE)
+    noise = max(float(np.sqrt(residuals @ residuals / max(filters - channels, 1))), LEAST_NOISE)
     brightness = np.linalg.lstsq(slopes.sum(1, keepdims=True), means, rcond=None)[0][0]
     scale = max(2 * abs(brightness), 4 * deviation, 1e-12)  # of the input's range, roughly
     greyness = (np.eye(channels) - 1 / channels) / (COLOURFULNESS * scale) ** 2

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from harness.formats import cfg
@@ -9,6 +10,8 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network, parse_network
 
 SCALING_TITLE = "input scaling from --mean and --std"
+FOLDED, CLASS_IGNORED = "more is folded into it", "the model ignores its class"
+_BEFORE_A_MARK = "; "
 _COMMENT = re.compile(r"\s*#\s*(?P<index>\d{1,9})(?::\s*(?P<title>.*?))?\s*")  # "# 3: stem.conv"
 _INDEX_KEYS = ("layers", "from", "share_index")
 
@@ -27,8 +30,25 @@ def _comment(net: Network, layer: Layer) -> re.Match[str] | None:
 
 def title(net: Network, layer: Layer) -> str:
     """What `export` wrote above the layer: its module's name, or an operation. Or nothing."""
+    return _title_and_marks(net, layer)[0]
+
+
+def marks(net: Network, layer: Layer) -> list[str]:
+    """What `export` added to the title, about what it did to the module's tensors."""
+    return _title_and_marks(net, layer)[1:]
+
+
+def _title_and_marks(net: Network, layer: Layer) -> list[str]:
     comment = _comment(net, layer)
-    return (comment["title"] or "") if comment else ""
+    return ((comment["title"] or "") if comment else "").split(_BEFORE_A_MARK)
+
+
+def with_marks(net: Network, by_layer: Mapping[int, list[str]]) -> Network:
+    """For a cfg that `export` has just written."""
+    lines = net.text.split("\n")
+    for index, own in by_layer.items():
+        lines[net.layers[index].section.line - 2] += "".join(_BEFORE_A_MARK + mark for mark in own)
+    return parse_network("\n".join(lines), net.file)
 
 
 def is_helper(title: str) -> bool:

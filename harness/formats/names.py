@@ -118,6 +118,8 @@ def _stray_file(net: Network) -> Path | None:
     """The only file beside the cfg that has the right number of names."""
     fitting = []
     for file in Path(net.file).parent.glob("*.names"):
+        if file.with_suffix(".cfg").exists():  # it belongs to that one
+            continue
         with suppress(BadInput, OSError):
             read_names(file, net.classes)
             fitting.append(file)

@@ -23,16 +23,12 @@ from harness.pipeline.fit import fit_of
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.verify.diagnose import as_engine_reads
-from harness.verify.other_forks import exponents_on_photographs, norm_faults
+from harness.verify.other_forks import LONE_FILE_TOLERANCE, exponents_on_photographs, norm_faults
 from harness.verify.own_build import overflows
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
 from harness.verify.staging import stage_images
 from harness.verify.verdict import judge
-
-# A lone file says nothing about the formula that it was trained with. Published files move by up
-# to 1.2% of a layer's range between the forks' formulas, and still find the same things.
-LONE_FILE_TOLERANCE = 0.05
 
 
 def run(request: Request) -> Result:

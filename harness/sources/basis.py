@@ -6,7 +6,7 @@ from dataclasses import replace
 from harness.facts import Basis, Claim, Fact
 from harness.sources.source import Source
 
-_IN_EVERY_CFG = (Fact.WIRING, Fact.ACTIVATIONS)
+_IN_EVERY_CFG = (Fact.WIRING, Fact.GEOMETRY, Fact.ACTIVATIONS)
 _IN_A_HEAD = (Fact.ANCHORS, Fact.MASKS, Fact.DECODING)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from harness.formats.layer import Shape
+from harness.sources.exported import with_record
 from harness.sources.module import from_model, open_model
 from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
@@ -37,4 +38,5 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
     for claim in ending.claims:
         source.claim(claim.fact, claim.basis, claim.detail)
     weigh_evidence(source, request)
+    source.net = with_record(source)
     return source

@@ -54,7 +54,7 @@ def from_model(
     binding = bind(model, net, traced, evidence)
     params = {layer.index: binding.params[layer.index] for layer in net.weighted}
     source = Source(net, params, checkpoint, binding, differences=binding.differences)
-    for fact in (Fact.ORDER, Fact.WIRING, Fact.ACTIVATIONS):
+    for fact in (Fact.ORDER, Fact.WIRING, Fact.GEOMETRY, Fact.ACTIVATIONS):
         source.claim(fact, Basis.PROVEN, "traced in the model's forward pass")
     for claim in binding.claims:
         source.claim(claim.fact, claim.basis, claim.detail)

@@ -12,8 +12,11 @@ from harness.facts import Basis, Claim, Fact
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
+from harness.tracing.model import whole_modules
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from harness.tracing.bind import Binding
 
 
@@ -43,10 +46,14 @@ class Source:
 
     @property
     def names(self) -> list[str]:
-        module = self.binding.model.module if self.binding else None
         lists = [self.checkpoint.names] if self.checkpoint else []
-        lists += [name_list(getattr(module, key, None)) for key in NAME_KEYS]
+        for module in self.whole_modules:
+            lists += [name_list(getattr(module, key, None)) for key in NAME_KEYS]
         return next(filter(None, lists), [])
+
+    @property
+    def whole_modules(self) -> list["nn.Module"]:
+        return whole_modules(self.binding.model.module) if self.binding else []
 
     def require_finite(self, layers: Iterable[Layer]) -> None:
         for layer in layers:

@@ -1,11 +1,10 @@
 """A .weights file with no checkpoint. Both sides read it, so only the audit can judge it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import State, audit
-from harness.checkpoint.statistics import Bench
 from harness.facts import Basis, Fact
 from harness.formats.fit import misfit, read_params, unusable
 from harness.formats.network import Network
@@ -14,11 +13,9 @@ from harness.formats.weights import WeightsFile
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.heads import misordered_heads, untrained_heads
 from harness.sources.statistics.input_range import weigh_input_range
 from harness.sources.statistics.order import weigh_order
-from harness.tracing.heads import OBJECTNESS
-
-MOST_MEAN_OBJECTNESS = 0.25  # an untrained head's is 0.5
 
 
 def _from_hwio(a: Arrays) -> Arrays:
@@ -37,28 +34,6 @@ _READINGS = (
     (Cause.KERNEL_LAYOUT, "its kernels are read in HWIO order", _from_hwio),
     (Cause.BN_ORDER, "beta and gamma change places", _gamma_first),
 )
-
-
-def _loud_heads(file: WeightsFile, net: Network, bench: Bench) -> Iterator[Difference]:
-    """A head has no batch norm to audit, but a trained one calls nearly all its cells empty."""
-    for head in (head for head in net.heads if head.kind == "yolo"):
-        feeder = net.layers[head.sources[0]]
-        if feeder.index not in bench.outputs:
-            continue
-        output = bench.outputs[feeder.index].unflatten(1, (len(head["mask"]), -1))
-        objectness = output[:, :, OBJECTNESS]
-        if not head.options.get("new_coords"):
-            objectness = objectness.sigmoid()
-        if (mean := float(objectness.mean())) > MOST_MEAN_OBJECTNESS:
-            message = (
-                f"{file.path}, {feeder}: the layers before it are trained, but this head's mean "
-                f"objectness on photographs is {mean:.2f}, where a trained one's is near 0."
-            )
-            fix = (
-                "Check that its bias comes before its kernel, and that the model was trained. "
-                "If the file is as you want it, pass --trust-cfg."
-            )
-            yield Difference(Cause.UNKNOWN, feeder.index, message, fix)
 
 
 def from_weights(
@@ -83,7 +58,8 @@ def from_weights(
     if source.audit != State.WRONG:
         weigh_input_range(source, request, Scaling.stated(request, net.shape[0]), may_ask=False)
     if found.bench and source.audit == State.CONFIRMED and not trust_cfg:
-        source.differences += _loud_heads(file, net, found.bench)
+        source.differences += untrained_heads(net, found.bench, str(file.path))
+        source.differences += misordered_heads(net, found.bench)
     return source
 
 

@@ -1,5 +1,6 @@
 """Surgery on any nn.Module, in place. Layers are found by data flow, never by name."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from harness.checkpoint.load import name_list
+from harness.checkpoint.load import NAME_KEYS, name_list
 from harness.errors import BadInput
 from harness.formats.params import NORM_TENSORS
 from harness.surgery import rules
@@ -21,7 +22,7 @@ from harness.surgery.dataflow import (
     weight_key,
 )
 from harness.tracing import heads
-from harness.tracing.model import Model, unwrapped
+from harness.tracing.model import Model, unwrapped, whole_modules
 from harness.tracing.record import Op, Trace, ancestry, trace
 
 M = TypeVar("M", bound=nn.Module)
@@ -121,10 +122,15 @@ def set_classes(
         for part, name in ((part, name) for part in module.modules() for name in _COUNTS):
             if type(value := getattr(part, name, None)) is int and value in follow:
                 edits.set(part, name, follow[value])
-        if isinstance(names := getattr(module, "names", None), list | dict) and len(names) == old:
-            edits.set(module, "names", rules.plan_names(plan, name_list(names)))
+        for part, key in itertools.product(whole_modules(module), NAME_KEYS):
+            if len(names := name_list(getattr(part, key, None))) == old:
+                edits.set(part, key, _in_form_of(key, rules.plan_names(plan, names)))
         trace(Model(module), traced.image.shape[1:])  # type: ignore[arg-type]
     return model
+
+
+def _in_form_of(key: str, names: list[str]) -> list[str] | dict[str, int]:
+    return {name: number for number, name in enumerate(names)} if key == "class_to_idx" else names
 
 
 def _pick(edits: _Edits, traced: Trace, op: Op, rows: np.ndarray, quiet: bool, seed: int) -> None:

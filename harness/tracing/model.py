@@ -69,6 +69,18 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def whole_modules(module: nn.Module) -> list[nn.Module]:
+    """The module and, if it is only a wrapper, what it wraps. Their attributes speak for all."""
+    found = [module]
+    while True:
+        holders = [
+            part for part in found[-1].children() if next(part.parameters(), None) is not None
+        ]
+        if len(holders) != 1:
+            return found
+        found.append(holders[0])
+
+
 def batch_norms(module: nn.Module) -> list[Any]:
     """Of any class, since many libraries have frozen or fused ones of their own."""
     parts = module.modules()

@@ -8,7 +8,7 @@ from harness.formats.decoding import ANCHOR_SLACK
 from harness.tracing.attributes import Declared, Masks, strides_of
 from harness.tracing.record import Trace, Value
 
-_MOST_SHARE = 1.5  # an anchor is hardly ever larger than the image
+MOST_SHARE = 1.5  # an anchor is hardly ever larger than the image
 _MOST_CELLS = 32  # 1,024 pixels on the usual coarsest grid
 _MOST_CELLS_BESIDE_STRIDES = 64  # where YOLOv5's habit speaks for cells
 
@@ -24,7 +24,7 @@ def likely_units(declared: Declared) -> list[Unit]:
     largest = declared.table.max()
     if declared.is_in_cells and largest <= _MOST_CELLS:
         return [Unit.CELLS]
-    if largest <= _MOST_SHARE:
+    if largest <= MOST_SHARE:
         return [Unit.SHARES, Unit.CELLS]
     if largest <= (_MOST_CELLS_BESIDE_STRIDES if declared.beside_strides else _MOST_CELLS):
         return [Unit.CELLS, Unit.PIXELS]

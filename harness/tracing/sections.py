@@ -18,6 +18,7 @@ from harness.tracing.evidence import KNOWN_FORMULAS, BoxEvidence, gather_evidenc
 from harness.tracing.family import yolov5_signs
 from harness.tracing.heads import possible_entries, raw_heads
 from harness.tracing.model import Model
+from harness.tracing.readings import MOST_SHARE
 from harness.tracing.record import Trace, Value
 
 _V5_SCALE = 2.0  # YOLOv5's centres reach half a cell beyond their own
@@ -37,6 +38,11 @@ class HeadOptions:
             raise BadInput(
                 "Expected --anchors to be pairs of widths and heights above 0, in pixels, found "
                 f"{listed(self.anchors, 20)}."
+            )
+        if self.anchors and max(self.anchors) <= MOST_SHARE:
+            raise BadInput(
+                f"Expected --anchors in pixels, found none above {max(self.anchors):g}. Multiply "
+                "shares of the image by its width and height."
             )
         if self.masks and not self.anchors:
             raise BadInput("--masks picks from --anchors. Pass both, or neither.")

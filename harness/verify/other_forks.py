@@ -16,6 +16,9 @@ from harness.verify.sides import CfgSide
 
 # From this variance up, every fork's batch norm gives the same gain to within 1e-5.
 _SAFE_VARIANCE = 0.5
+# A lone file says nothing about the formula that it was trained with. Published files move by up
+# to 1.2% of a layer's range between the forks' formulas, and still find the same things.
+LONE_FILE_TOLERANCE = 0.05
 
 
 def exponents_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[int, float]:

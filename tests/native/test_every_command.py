@@ -142,8 +142,24 @@ def test_a_letterboxed_model_gets_a_cfg_that_says_so(here, shared):
     done = converting(checkpoint, cfg)
     assert read_network(done.cfg).letter_box
     assert "alexeyab" in done.runs_on
+    assert read_network(harness.adapt(checkpoint, cfg=cfg, classes=3, output="new").cfg).letter_box
     result = passed(harness.check(checkpoint, cfg=cfg, images=SCENE))
     assert {x.fork: x.cause for x in result.not_on}["alexeyab"] == "fit"
+
+
+def test_adapt_predicts_what_the_originals_batch_norm_does(here, shared):
+    stem = shared / "models/mobilenetv2-yolo-fastest/MobileNetV2-YOLO-Fastest-voc"
+    lines = stem.with_suffix(".cfg").read_text().splitlines(keepends=True)
+    Path("plain.cfg").write_text("".join(line for line in lines if "scale_x_y" not in line))
+    done = harness.adapt(stem.with_suffix(".weights"), cfg="plain.cfg", classes=2, output="new")
+    assert any("the original darknet divides by" in note for note in done.notes)
+
+
+def test_names_that_belong_to_another_cfg_are_not_stray(here):
+    Path("old.cfg").write_text(CFG.read_text())
+    checkpoint = saved({"model": state(), "names": SHAPES})
+    harness.adapt(checkpoint, cfg="old.cfg", keep_classes=[2, 0, 1], output="mine")
+    passed(harness.check(checkpoint, cfg="old.cfg", images=SCENE))
 
 
 def test_edited_names_are_not_replaced(here):

@@ -8,8 +8,18 @@ from torch import nn
 
 import harness
 from harness.errors import BadInput
-from tests.support.common import CFG, NAMES, SCENE, passed, sample
-from tests.support.decoders import Decoding, rows
+from tests.support.common import (
+    CFG,
+    CHECKPOINT,
+    NAMES,
+    SCENE,
+    converted,
+    passed,
+    sample,
+    saved,
+    state,
+)
+from tests.support.decoders import Decoding, rows, with_attributes
 
 ANCHORS, ENTRIES = 2, 8
 
@@ -126,3 +136,43 @@ def test_small_anchors_beside_strides_may_be_pixels(here):
     model.stride = torch.tensor([16.0, 8.0])
     with pytest.raises(BadInput, match="does not settle its unit"):
         exported(model, decode="v3")
+
+
+def test_objectness_first_shows_in_what_a_trained_head_gives(here):
+    tensors = state()
+    order = torch.arange(ANCHORS * ENTRIES).view(ANCHORS, -1)[:, [4, 0, 1, 2, 3, 5, 6, 7]].flatten()
+    for key in ("coarse.1.weight", "coarse.1.bias", "fine.1.weight", "fine.1.bias"):
+        tensors[key] = tensors[key][order]
+    assert harness.check(saved(tensors), cfg=CFG, images=SCENE).cause == "box-decoding"
+    assert exported(sample(tensors)).result.cause == "box-decoding"
+
+
+def test_anchors_in_shares_of_the_image_are_refused(here):
+    with pytest.raises(BadInput, match="Expected --anchors in pixels"):
+        exported(with_attributes(), anchors=[0.1, 0.1, 0.2, 0.2, 0.3, 0.3, 0.4, 0.4])
+
+
+@pytest.mark.parametrize("key", ["names", "class_names", "class_to_idx"])
+def test_names_inside_a_wrapper_count_and_follow_set_classes(here, key):
+    model = Decoding()
+    names = NAMES.read_text().split()
+    setattr(model.body, key, {n: names.index(n) for n in names} if "idx" in key else names)
+    harness.set_classes(model, keep=[2, 0, 1], anchors=ANCHORS, size=(192, 192))
+    assert exported(model, names=NAMES).result.cause == "names"
+    passed(exported(model))
+    assert Path("net.names").read_text().split() == ["triangle", "circle", "square"]
+
+
+def test_an_exported_cfg_remembers_an_ignored_class(here):
+    body = harness.set_classes(sample(), keep=[0], anchors=ANCHORS)
+    done = exported(Decoding(body=body, classes=torch.ones_like))
+    assert converted(saved(body.state_dict()), done.cfg) == done.weights.read_bytes()
+
+
+def test_an_exported_cfg_remembers_what_was_folded_in(here):
+    done = exported(sample(), bgr=True)
+    with pytest.raises(BadInput, match="folded more of the model into this layer"):
+        converted(CHECKPOINT, done.cfg)
+    assert converted(CHECKPOINT, done.cfg, bgr=True) == done.weights.read_bytes()
+    harness.convert(done.weights, cfg=done.cfg, output="back.pth")
+    passed(harness.check("back.pth", cfg=done.cfg, weights=done.weights, images=SCENE))

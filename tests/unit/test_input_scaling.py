@@ -229,7 +229,7 @@ def without_biases(model):
 )
 def test_a_model_for_bytes_is_noticed_without_a_first_batch_norm(here, change):
     options = {"model": change(sample()), "size": (192, 192), "output": "out", "validate": False}
-    with pytest.raises(BadInput, match=r"as in a model for 0\.\.255.*--std 0.00392157"):
+    with pytest.raises(BadInput, match=r"--std 0.00392157"):
         harness.export(**options)
     harness.export(**options, std=1 / 255)
     assert_computes(options["model"], "out.cfg", std=(1 / 255,))
@@ -239,9 +239,11 @@ def test_timms_record_of_the_input_counts_in_a_fused_model(here):
     model = fused(sample())
     model.pretrained_cfg = IMAGENET
     options = {"model": model, "size": (192, 192), "output": "out", "validate": False}
-    with pytest.raises(BadInput, match=r"--mean 0.485,0.456,0.406 --std 0.229.*--std 1"):
+    with pytest.raises(BadInput, match=r"--mean 0.485,0.456,0.406 --std 0.229.*--trust-cfg"):
         harness.export(**options)
-    harness.export(**options, std=1)
+    with pytest.raises(BadInput, match="pretrained_cfg"):
+        harness.export(**options, mean=0.5, std=0.5)
+    harness.export(**options, trust_cfg=True)
     assert_computes(model, "out.cfg")
 
 
@@ -253,3 +255,24 @@ def test_the_way_back_says_which_input_the_checkpoint_takes(here):
         harness.convert("out.weights", **options)
     harness.convert("out.weights", **options, trust_cfg=True)
     assert_computes(sample(torch.load("back.pth")), CFG)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        lambda: [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.BatchNorm2d(16)],
+        lambda: [nn.BatchNorm2d(3), nn.Conv2d(3, 16, 3), nn.ReLU()],
+    ],
+    ids=["batch norm after the activation", "batch norm on the image"],
+)
+def test_a_forgotten_mean_is_noticed_wherever_the_batch_norm_is(here, first):
+    torch.manual_seed(0)
+    model = nn.Sequential(*first(), nn.Conv2d(16, 4, 3))
+    options = {"model": model, "size": (64, 64), "output": "out", "validate": False}
+    images = photos((3, 64, 64))
+    recalibrated(model, preprocessed(images, **IMAGENET))
+    with pytest.raises(BadInput, match="ImageNet's mean and deviation"):
+        harness.export(**options)
+    assert harness.export(**options, **IMAGENET).cfg.exists()
+    recalibrated(model, images)
+    assert harness.export(**options).cfg.exists()

@@ -1,5 +1,7 @@
 """Hold the stated input scaling against what the first batch norm remembers of the training."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from harness.causes import Cause, Difference
@@ -9,7 +11,7 @@ from harness.facts import Basis, Fact
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.input_response import faint_response
+from harness.sources.statistics.input_response import EarlyLayers
 
 SLACK = 0.01  # on a mean colour in 0..1: the kernels move on while the statistics are gathered
 DEVIATION_SLACK = 1.15  # a factor, for the same reason
@@ -18,6 +20,7 @@ PHOTOGRAPH = (0.47, 0.45, 0.41)  # the mean colour that those models remember
 PHOTOGRAPH_FLOOR = 0.2  # and their usual floor for the deviation
 ORDINARY = (0.15, 0.65)  # the brightness of ordinary images in 0..1
 NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
+CLEAR_MISFIT = 1.0  # as `EarlyLayers.misfit` gives it
 
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _BYTE = (0.00392157,)
@@ -44,33 +47,63 @@ def weigh_input_range(
     stated = Scaling.stated(request, source.net.shape[0])
     images = [_undone(seen, lacking) for seen in training_inputs(source.net, source.params)]
     objection = _objection(source, images, stated, may_ask) if images else None
+    is_plain_by_evidence = images and not objection and not stated.rescales
+    if not is_plain_by_evidence:
+        objection = _against_pretraining(source, stated) or objection
     if objection and not request.trust_cfg:
         source.differences.append(objection)
         return
-    doubt = "against the first batch norm's evidence" if objection else ""
+    doubt = "against the model's own evidence" if objection else ""
     if not objection and images and _is_bluish(images[0]):
         if may_ask and request.bgr is None and not request.trust_cfg:
             source.questions.append(_which_order(source, images[0]))
         doubt = "though the first batch norm suggests the other colour order"
-    if not images and (sign := _other_signs(source, request, lacking)):
-        if may_ask and not (request.mean or request.std or request.trust_cfg):
+    if not images and not (request.mean or request.std) and (sign := _other_signs(source, stated)):
+        if may_ask and not request.trust_cfg:
             source.questions.append(f"{sign} If it was trained on plain 0..1, pass --std 1.")
         doubt = "though the first layers suggest another"
     _claim(source, request, bool(images), doubt)
 
 
-def _other_signs(source: Source, request: SourceRequest, lacking: Scaling) -> str:
-    """For a network whose first layer has no batch norm. Empty if nothing speaks against it."""
-    if request.mean or request.std:
-        return ""
-    module = source.binding.model.module if source.binding else None
-    pretraining = getattr(module, "pretrained_cfg", None)  # as timm keeps it
-    if isinstance(pretraining, dict) and any(pretraining.get("mean", ())):
-        habit = SourceRequest(mean=pretraining["mean"], std=pretraining.get("std", ()))
-        return f"The model's `pretrained_cfg` has other input than 0..1. Pass {_options(habit)}."
-    if sign := faint_response(source, lacking):
+def _against_pretraining(source: Source, stated: Scaling) -> Difference | None:
+    """timm's models keep what their pretraining did to an image."""
+    records = (getattr(module, "pretrained_cfg", None) for module in source.whole_modules)
+    record = next((found for found in records if isinstance(found, dict)), {})
+    if {len(record.get(key, ())) for key in ("mean", "std")} != {source.net.shape[0]}:
+        return None
+    if np.allclose([record["mean"], record["std"]], [stated.mean, stated.std], SLACK):
+        return None
+    options = _options(SourceRequest(mean=tuple(record["mean"]), std=tuple(record["std"])))
+    message = f"{source.net.layers[0].place()}: the model's `pretrained_cfg` has other input."
+    fix = f"Pass {options}. If you have since trained it on yours, pass --trust-cfg."
+    return Difference(Cause.NORMALISATION, 0, message, fix)
+
+
+def _other_signs(source: Source, plain: Scaling) -> str:
+    """For a network whose first layer has no batch norm. Empty if nothing speaks against 0..1."""
+    early = EarlyLayers(source)
+    if sign := early.faint_response(plain):
         return f"{sign}, as in a model for 0..255. For that, pass --std {_BYTE[0]}."
-    return ""
+    if (own := early.misfit(plain)) is None or own < CLEAR_MISFIT:
+        return ""
+    misfits = {name: early.misfit(scaling) or 0.0 for name, scaling in _habits(source.net.shape[0])}
+    better = [name for name in sorted(misfits, key=misfits.__getitem__) if misfits[name] < own / 2]
+    if not better:
+        return ""
+    return (
+        f"{source.net.file}: the first batch norm fits photographs much better with other input "
+        f"than 0..1. Pass what the training code did: {'; '.join(map(_offer, better))}."
+    )
+
+
+def _habits(channels: int) -> Iterator[tuple[str, Scaling]]:
+    for name, habit in _HABITS.items():
+        if max(len(habit.mean), len(habit.std)) in (0, 1, channels):
+            yield name, Scaling.stated(habit, channels)
+
+
+def _offer(name: str) -> str:
+    return f"{_options(_HABITS[name]) or 'no option'} ({name})"
 
 
 def _undone(seen: TrainingInput, scaling: Scaling) -> TrainingInput:
@@ -126,16 +159,11 @@ def _looks_plain(fed: TrainingInput) -> bool:
 
 def _fitting_habits(fed: TrainingInput) -> str:
     """The common scalings under which the training images were possible, and not nearly blank."""
-    channels = len(fed.colour)
     fitting = []
-    for name, habit in _HABITS.items():
-        if max(len(habit.mean), len(habit.std)) not in (0, 1, channels):
-            continue
-        images = _undone(fed, Scaling.stated(habit, channels))
+    for name, scaling in _habits(len(fed.colour)):
+        images = _undone(fed, scaling)
         if _is_possible(images) and images.deviation > SLACK:
-            fitting.append(
-                (_unlike_photographs(images), f"{_options(habit) or 'no option'} ({name})")
-            )
+            fitting.append((_unlike_photographs(images), _offer(name)))
     if not fitting:
         return "The options are --mean and --std."
     fitting.sort(key=lambda entry: entry[0])
@@ -163,7 +191,7 @@ def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: st
     if doubt and request.trust_cfg:
         source.claim(Fact.INPUT_SCALING, Basis.GIVEN, f"{value}, by --trust-cfg, {doubt}")
         return
-    support = "which fits the first batch norm" if has_evidence else "with no batch norm to test it"
+    support = "which fits the first batch norm" if has_evidence else "which no batch norm confirms"
     basis = Basis.GIVEN if given else Basis.GUESSED
     source.claim(Fact.INPUT_SCALING, basis, f"{value}, {doubt or support}")
 

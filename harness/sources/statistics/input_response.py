@@ -1,14 +1,18 @@
 """Signs of the input's scale in a network whose first layer has no batch norm to remember it."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from harness.checkpoint.audit import image_batch
-from harness.checkpoint.statistics import has_statistics, live_filters
-from harness.formats.layer import Layer
+from harness.checkpoint.statistics import MAX_SHIFT, has_statistics, live_filters
+from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import smaller
 from harness.images import find_images
-from harness.reference.module import Block, Darknet
+from harness.reference.module import Darknet
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
@@ -18,41 +22,46 @@ FAINT = 1 / 30
 _EARLY = 12  # layers. Further on, the biases have drowned the image's scale
 
 
-@torch.no_grad()
-def faint_response(source: Source, lacking: Scaling) -> str:
-    """Says which layer hardly responds to photographs, or is empty."""
-    net = smaller(source.net)
-    x = torch.from_numpy(lacking.apply(image_batch(find_images([]), net)))
-    module = Darknet(net, source.params)
-    outputs = {net.layers[0].sources[0]: x}
-    is_first = True
-    for block in module.blocks[:_EARLY]:
-        layer = block.layer
-        inputs = [outputs[index] for index in layer.sources]
-        params = source.params.get(layer.index)
-        if params and has_statistics(params) and (live := live_filters(params)).any():
-            found = _deviations(block, inputs)[live]
-            share = np.median(found / np.sqrt(params.arrays["variance"][live]))
-            return _sentence(layer, share, "what its batch norm remembers")
-        if is_first and params and "bias" in params.arrays and _is_activated(layer):
-            biases = np.abs(params.arrays["bias"]).mean()
-            share = _deviations(block, inputs).mean() / biases if biases else np.inf
-            if sentence := _sentence(layer, share, "its biases"):
-                return sentence
-        is_first &= not _is_activated(layer)
-        outputs[layer.index] = block(*inputs)
-    return ""
+@dataclass
+class EarlyLayers:
+    """The first layers, run on photographs."""
 
+    source: Source
 
-def _is_activated(layer: Layer) -> bool:
-    return bool(layer.options.get("activation", "linear") != "linear")
+    def __post_init__(self) -> None:
+        net = smaller(self.source.net)
+        self.photographs = image_batch(find_images([]), net)
+        self.blocks = Darknet(net, self.source.params).blocks[:_EARLY]
 
+    def _linear_outputs(self, scaling: Scaling) -> Iterator[tuple[Layer, Tensor]]:
+        outputs = {IMAGE: torch.from_numpy(scaling.apply(self.photographs))}
+        for block in self.blocks:
+            inputs = [outputs[index] for index in block.layer.sources]
+            yield block.layer, block.linear(*inputs)
+            outputs[block.layer.index] = block(*inputs)
 
-def _deviations(block: Block, inputs: list[torch.Tensor]) -> np.ndarray:
-    return block.linear(*inputs).std((0, 2, 3)).numpy()
+    @torch.no_grad()
+    def misfit(self, scaling: Scaling) -> float | None:
+        """At the first batch norm: the shift in deviations, plus the logarithm of their ratio."""
+        for layer, y in self._linear_outputs(scaling):
+            params = self.source.params.get(layer.index)
+            if params and has_statistics(params) and (live := live_filters(params)).any():
+                deviation = np.sqrt(params.arrays["variance"][live])
+                shift = (y.mean((0, 2, 3)).numpy() - params.arrays["mean"])[live] / deviation
+                spread = np.log(y.std((0, 2, 3)).numpy()[live] / deviation + 1e-20)
+                return float(np.median(np.abs(shift).clip(max=MAX_SHIFT) + np.abs(spread)))
+        return None
 
-
-def _sentence(layer: Layer, share: float, of_what: str) -> str:
-    if not share < FAINT:
+    @torch.no_grad()
+    def faint_response(self, scaling: Scaling) -> str:
+        """Says so if the first activated layer's biases drown the image, or is empty."""
+        for layer, y in self._linear_outputs(scaling):
+            if layer.options.get("activation", "linear") == "linear":
+                continue
+            params = self.source.params.get(layer.index)
+            if not params or params.normalised or not np.any(params.arrays.get("bias", 0)):
+                return ""
+            share = float(y.std((0, 2, 3)).mean()) / np.abs(params.arrays["bias"]).mean()
+            sentence = f"photographs move this layer's output by {share:.1%} of its biases"
+            return f"{layer.place()}: {sentence}" if share < FAINT else ""
         return ""
-    return f"{layer.place()}: photographs move this layer's output by {share:.1%} of {of_what}"
