@@ -5,6 +5,7 @@ import torch
 
 import harness
 from harness import BadInput
+from harness.api import back
 from harness.facts import Basis, Fact
 from harness.formats.network import read_network
 from harness.sources.read import read_source
@@ -70,3 +71,14 @@ def test_the_option_is_set_in_a_copy_of_the_model(here):
     for norm in norms(model):
         norm.eps = 1e-3
     assert converted(model=model) == converted(model=model, bn_eps=1e-3) == converted(bn_eps=1e-3)
+
+
+def test_the_way_back_does_not_guess_among_a_code_bases_values(here, monkeypatch):
+    converted()
+    code_base_with(monkeypatch, 1e-4, 1e-5)
+    monkeypatch.setattr(back, "possible_epsilons", epsilon.possible_epsilons)
+    options = {"cfg": CFG, "template": CHECKPOINT, "output": "back.pth"}
+    with pytest.raises(BadInput, match=r"--bn-eps 0\.0001 or --bn-eps 1e-05"):
+        harness.convert("out.weights", **options)
+    done = harness.convert("out.weights", **options, bn_eps=1e-5)
+    assert "The variances are adjusted to the epsilon 1e-05, from --bn-eps." in done.notes

@@ -63,5 +63,6 @@ class EarlyLayers:
                 return ""
             share = float(y.std((0, 2, 3)).mean()) / np.abs(params.arrays["bias"]).mean()
             sentence = f"photographs move this layer's output by {share:.1%} of its biases"
-            return f"{layer.place()}: {sentence}" if share < FAINT else ""
+            bytes_would_cure_it = share < FAINT < share * 255
+            return f"{layer.place()}: {sentence}" if bytes_would_cure_it else ""
         return ""
