@@ -20,10 +20,12 @@ def disagreements(engine, nets):
     return real_forks.disagreements(cases, ORIGINAL, lambda net: real_forks.computes(engine, net))
 
 
+@pytest.mark.slow
 def test_untidy_cfgs(engine):
     assert disagreements(engine, real_forks.untidy()) == {}
 
 
+@pytest.mark.slow
 def test_published_cfgs(engine, shared):
     assert disagreements(engine, real_forks.published(shared)) == {}
 

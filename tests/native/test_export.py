@@ -88,6 +88,7 @@ def test_pretrained(here, pretrained, name, factory, what):
 
 
 @pytest.mark.parametrize("name", ["alexnet", "vgg11", "resnext50", "densenet121"])
+@pytest.mark.slow
 def test_classifiers(here, name):
     passed(exported(getattr(classifiers, name), (224, 224)))
 

@@ -39,6 +39,7 @@ def test_random_networks(network):
 @pytest.mark.parametrize(
     "name", ["yolov3-tiny", "yolov2", "resnet18", "cifar", "densenet201", "tiny"]
 )
+@pytest.mark.slow
 def test_darknets_own_cfgs(here, source, name):
     agrees(resized(source / f"cfg/{name}.cfg", here, 160, 128))
 

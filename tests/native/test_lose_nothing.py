@@ -176,6 +176,7 @@ def test_an_old_pass_does_not_survive_an_error(here, options, error, cause):
     assert (record["cause"], record["message"]) == (cause, str(raised.value))
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_heals_itself(here, monkeypatch):
     tarball = recipe.source_tarball(settle({}))
     binary = recipe.build_native(settle({}))

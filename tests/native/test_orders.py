@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from safetensors.torch import save_file
 
 from tests.support import detectors
@@ -9,6 +10,7 @@ from tests.support.common import converted, saved
 from tests.support.seeded import seeded
 
 
+@pytest.mark.slow
 def test_yolov3_in_other_orders(here, source):
     tensors, cfg = seeded(detectors.YoloV3, entries=85).state_dict(), source / "cfg/yolov3.cfg"
     right = converted(saved(tensors), cfg)

@@ -1,5 +1,7 @@
 """What we say of OpenCV 4, against what it does with the same bytes."""
 
+import pytest
+
 from harness.engines.opencv import OpenCV
 from harness.forks.known import OPENCV
 from tests.support import real_forks
@@ -40,10 +42,12 @@ def disagreements(nets):
     return real_forks.disagreements(cases, OPENCV, lambda net: real_forks.computes(OpenCV(), net))
 
 
+@pytest.mark.slow
 def test_untidy_cfgs():
     assert disagreements(real_forks.untidy()) == {}
 
 
+@pytest.mark.slow
 def test_published_cfgs(shared):
     assert disagreements(real_forks.published(shared)) == {}
 

@@ -53,6 +53,7 @@ def test_real_models(shared, name):
 
 
 @pytest.mark.parametrize("name", ["yolov4-tiny", "yolov4", "yolov7-tiny"])
+@pytest.mark.slow
 def test_published_cfgs(here, shared, name):
     cfg = resized(shared / f"cfg/{name}.cfg", here, 224, 160)
     passed(harness.check(seeded_checkpoint(cfg, here), cfg=cfg, images=ASTRONAUT, **ENGINE))
@@ -74,6 +75,7 @@ def test_each_operation(here, name):
     passed(exported(seeded(OPERATIONS[name], (3, 24, 32)), (32, 24)))
 
 
+@pytest.mark.slow
 def test_se_resnext_101(here):
     model = seeded(classifiers.se_resnext101)
     passed(exported(model, (224, 224)))
