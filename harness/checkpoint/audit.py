@@ -1,5 +1,6 @@
 """Use batch-norm statistics as a checksum of the wiring, and look for a wiring that fits better."""
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from harness.images import find_images, fit, to_input
 IMAGES = 5
 PATIENCE = 6  # searches that may come to nothing
 OTHER_INPUTS = 8  # the nearest layers that are tried in place of a route's or shortcut's input
+OTHER_ORDERS = 23  # of a route's inputs: all, for up to four
 
 # Misfits are in running standard deviations. These were set on the models in docs/audit.md.
 SUSPECT = 0.15  # a misfit above this starts a search for something better
@@ -199,6 +201,9 @@ def _other_inputs(bench: Bench, nearby: list[Layer]) -> Iterator[Change]:
         if layer.kind not in ("route", "shortcut"):
             continue
         sources = bench.sources(layer)
+        if layer.kind == "route":  # as in an SPP block
+            orders = itertools.islice(itertools.permutations(sources), 1, OTHER_ORDERS + 1)
+            yield from (Change(sources={layer.index: order}) for order in orders)
         first_named = 0 if layer.kind == "route" else 1  # a shortcut always adds the last layer
         for position in range(first_named, len(sources)):
             current = layers[sources[position]]

@@ -58,7 +58,7 @@ class Checkpoint:
         found: dict[Any, Any] = {}
         for key in _SETTINGS:
             found |= attributes(self.top.get(key))
-        return found | self.top
+        return attributes(found.get("dataset_meta")) | found | self.top  # the first is mmdet's
 
     def array(self, key: str) -> np.ndarray:
         tensor = self.tensors[key]

@@ -10,7 +10,6 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network, parse_network
 
 SCALING_TITLE = "input scaling from --mean and --std"
-FOLDED, CLASS_IGNORED = "more is folded into it", "the model ignores its class"
 _BEFORE_A_MARK = "; "
 _COMMENT = re.compile(r"\s*#\s*(?P<index>\d{1,9})(?::\s*(?P<title>.*?))?\s*")  # "# 3: stem.conv"
 _INDEX_KEYS = ("layers", "from", "share_index")

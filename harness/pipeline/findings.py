@@ -35,7 +35,7 @@ class Findings:
     judgement: Judgement | None = None
     portability: Portability | None = None  # None while the weights are not known to be right
     problem: Difference | None = None
-    image_notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     files: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -124,7 +124,7 @@ class Findings:
             return notes
         if self.portability:
             notes += self.portability.caveats
-        notes += self.image_notes
+        notes += self.notes
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "

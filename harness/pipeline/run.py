@@ -119,7 +119,7 @@ def _compare(
     fit = request.fit or fit_of(findings.deployed_source, fork)
     staged = stage_images(job, images, fit, fork.aligns_corners)
     if net.shape[0] == 3:
-        findings.image_notes += loader_notes(images)
+        findings.notes += loader_notes(images)
     findings.judgement = judge(
         engine, job, staged, source, reference.names.labels, request.tolerance, file
     )
@@ -150,9 +150,15 @@ def _predict_other_forks(findings: Findings, file: WeightsFile, own: Engine | No
         for fork, fault in norm_faults(net, written, source.params, forks, tolerance).items():
             found.obstacles[fork].append(fault)
     findings.portability = found
+    if own and findings.judgement and not findings.judgement.errors:
+        findings.notes += [
+            f"This build gave no layers, so these images may have missed a fault: {fault.message}"
+            for fault in found.obstacles[own.about.fork]
+            if net.layers[fault.layer or 0].kind == "maxpool"
+        ]
 
     def has_fault(fault: Difference) -> bool:
-        """A wrong pool shows on any image. An overflow may need other images than these."""
+        """A wrong pool shows in any image's layers. An overflow may need other images."""
         activation = net.layers[fault.layer or 0].options.get("activation")
         return activation in EXP_SIGNS and tried(activation)
 

@@ -6,7 +6,7 @@ from harness.checkpoint.units import Unit
 from harness.facts import Basis, Fact
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, per_filter
-from harness.sources.exported import heed_record
+from harness.sources.exported import heed_folding
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling, fills_first_layer
 from harness.sources.source import Source
@@ -30,7 +30,7 @@ def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest
     source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
     if mapping.method in _BASES:
         source.claim(Fact.ORDER, _BASES[mapping.method], f"from {mapping.method}")
-    heed_record(source, request, {index for index, unit in mapping.units.items() if unit.implicit})
+    heed_folding(source, {index for index, unit in mapping.units.items() if unit.implicit})
     return source
 
 

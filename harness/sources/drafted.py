@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from harness.errors import BadInput
 from harness.formats.layer import Shape
 from harness.sources.exported import with_record
 from harness.sources.module import from_model, open_model
@@ -31,6 +32,11 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
     model, checkpoint = open_model(request)
     traced = trace(model, draft.shape)
     ending = find_ending(model, traced, options)
+    if not ending.heads and checkpoint and "anchors" in checkpoint.settings:
+        raise BadInput(
+            f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
+            "which they are. Pass them in pixels as --anchors."
+        )
     net = write_cfg(traced, ending.ends, ending.heads, draft.target, draft.file)
     source = from_model(model, checkpoint, net, traced, ending.evidence)
     source.drafted = True
@@ -38,5 +44,5 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
     for claim in ending.claims:
         source.claim(claim.fact, claim.basis, claim.detail)
     weigh_evidence(source, request)
-    source.net = with_record(source)
+    source.net = with_record(source, request)
     return source

@@ -6,6 +6,7 @@ from harness.errors import BadInput
 from harness.formats.editing import with_scaling_layer
 from harness.formats.network import Network
 from harness.sources.checkpoint import from_checkpoint
+from harness.sources.exported import heed_input_options
 from harness.sources.module import from_model, open_model
 from harness.sources.records.weigh import weigh_records
 from harness.sources.request import SourceRequest
@@ -23,6 +24,7 @@ def read_source(request: SourceRequest, net: Network) -> Source:
         source = from_checkpoint(load_checkpoint(request.checkpoint, request.entry), net, request)
     else:
         raise BadInput("Expected a checkpoint or --model, found neither.")
+    heed_input_options(source, request)
     weigh_evidence(source, request)
     return source
 

@@ -59,7 +59,7 @@ def from_weights(
         weigh_input_range(source, request, Scaling.stated(request, net.shape[0]), may_ask=False)
     if found.bench and source.audit == State.CONFIRMED and not trust_cfg:
         source.differences += untrained_heads(net, found.bench, str(file.path))
-        source.differences += misordered_heads(net, found.bench)
+        source.differences += misordered_heads(net, found.bench, fits=True)
     return source
 
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from harness.tracing.heads import grids_of, possible_entries
+from harness.tracing.model import whole_modules
 from harness.tracing.record import Trace, Value
 
-_MASK_NAMES = ("anchor_mask", "anchors_mask", "anchor_masks", "masks", "mask")
-_SCALE_NAMES = ("scale_x_y", "scale_xy")
+MASK_NAMES = ("anchor_mask", "anchors_mask", "anchor_masks", "masks", "mask")
+SCALE_NAMES = ("scale_x_y", "scale_xy")
+_COUNT_NAMES = ("nc", "num_classes", "n_classes")
 _MOST_NUMBERS = 512  # more than this is a box for every cell, as an SSD keeps
 
 Masks = list[list[int]]
@@ -69,8 +71,14 @@ def declared_masks(module: nn.Module, heads: list[Value]) -> Masks | None:
 
 def declared_scales(module: nn.Module) -> list[float]:
     """Each value of `scale_x_y` that any module has."""
-    found = [_numbers(getattr(part, n, None)) for part in module.modules() for n in _SCALE_NAMES]
+    found = [_numbers(getattr(part, n, None)) for part in module.modules() for n in SCALE_NAMES]
     return sorted({float(v) for values in found if values is not None for v in values.flat})
+
+
+def declared_classes(module: nn.Module) -> list[int]:
+    """Each number of classes that the model as a whole states."""
+    found = [getattr(part, name, None) for part in whole_modules(module) for name in _COUNT_NAMES]
+    return [count for count in found if type(count) is int]
 
 
 def fit_channels(masks: Masks, heads: list[Value]) -> bool:
@@ -184,7 +192,7 @@ def _anchor_rows(part: nn.Module) -> list[np.ndarray] | None:
 
 
 def _masks(part: nn.Module) -> Masks | None:
-    for name in _MASK_NAMES:
+    for name in MASK_NAMES:
         value = getattr(part, name, None)
         is_switch = isinstance(value, int | float)
         is_weights = isinstance(value, Tensor) and (

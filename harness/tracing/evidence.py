@@ -16,6 +16,7 @@ from harness.tracing.attributes import (
     Declared,
     Masks,
     declared_anchors,
+    declared_classes,
     declared_masks,
     declared_scales,
 )
@@ -24,7 +25,7 @@ from harness.tracing.boxes.layout import Layout, read_layouts
 from harness.tracing.boxes.probe import Probe
 from harness.tracing.heads import possible_entries
 from harness.tracing.model import Model
-from harness.tracing.raw_evidence import layout_differences, scale_differences
+from harness.tracing.raw_evidence import class_differences, layout_differences, scale_differences
 from harness.tracing.readings import (
     Unit,
     by_convention,
@@ -49,6 +50,7 @@ class BoxEvidence:
     masks: Masks | None = None  # from an attribute, even where there are no anchors beside it
     layouts: list[Layout] = field(default_factory=list)  # if it returns its heads rearranged
     scales: list[float] = field(default_factory=list)  # from `scale_x_y` attributes
+    classes: list[int] = field(default_factory=list)  # from attributes such as `nc`
     order_is_given: bool = False  # the user's --masks settle which head takes which anchors
     is_drafted: bool = False  # the cfg's anchors and masks come from options, and not from a file
 
@@ -65,6 +67,7 @@ def gather_evidence(model: Model, trace: Trace, heads: list[Value]) -> BoxEviden
         return BoxEvidence(trace, heads, decoder)
     declared = declared_anchors(model.module, trace, heads)
     evidence = BoxEvidence(trace, heads, None, declared, declared_masks(model.module, heads))
+    evidence.classes = declared_classes(model.module)
     evidence.scales = declared_scales(model.module)
     if possible_entries(heads) and trace.returned != heads:
         evidence.layouts = read_layouts(Probe(model, trace, heads))
@@ -79,6 +82,7 @@ def weigh_heads(net: Network, layers: list[Layer], evidence: BoxEvidence) -> Fin
         for found in findings.differences
     ]
     findings.differences += layout_differences(net, layers, evidence.layouts, evidence.is_drafted)
+    findings.differences += class_differences(layers, evidence.classes)
     findings.differences += scale_differences(net, layers, evidence.scales, evidence.is_drafted)
     return findings
 

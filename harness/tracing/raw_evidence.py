@@ -35,6 +35,18 @@ def layout_differences(
             yield Difference(Cause.BOX_DECODING, layer.index, message, fix)
 
 
+def class_differences(layers: list[Layer], counts: Sequence[int]) -> Iterator[Difference]:
+    """`counts` are the model's own numbers of classes. Heads may hold more, such as an angle."""
+    head = layers[0]
+    if counts and head["classes"] not in counts:
+        message = (
+            f"{head.place('classes')}: darknet reads {head['classes']} classes from this head, "
+            f"and the model's attribute says {counts[0]}."
+        )
+        fix = "Take any other outputs out of the heads. If the attribute is stale, correct it."
+        yield Difference(Cause.BOX_DECODING, head.index, message, fix)
+
+
 def scale_differences(
     net: Network, layers: list[Layer], scales: Sequence[float], is_drafted: bool
 ) -> Iterator[Difference]:

@@ -1,6 +1,7 @@
 """`convert` and `adapt` know what `check` knows, and no claim goes beyond what a fork does."""
 
 import json
+import re
 import struct
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from harness.formats.weights import WeightsFile, write_weights
 from harness.report.text import text
 from harness.sample.model import ShapesYolo
 from harness.verify.own_build import overflows
+from tests.support import detectors
 from tests.support.common import (
     CFG,
     CHECKPOINT,
@@ -32,6 +34,7 @@ from tests.support.common import (
     saved,
     state,
 )
+from tests.support.seeded import seeded_checkpoint
 
 SHAPES = ["circle", "square", "triangle"]
 
@@ -160,6 +163,33 @@ def test_names_that_belong_to_another_cfg_are_not_stray(here):
     checkpoint = saved({"model": state(), "names": SHAPES})
     harness.adapt(checkpoint, cfg="old.cfg", keep_classes=[2, 0, 1], output="mine")
     passed(harness.check(checkpoint, cfg="old.cfg", images=SCENE))
+
+
+def test_masks_and_the_centres_scale_among_a_trainers_settings_count(here):
+    for settings, found in ({"masks": [[2, 3], [1, 2]]}, "1,2"), ({"scale_x_y": 1.2}, "1.2"):
+        with pytest.raises(BadInput, match=found):
+            converting(saved({"state_dict": state(), "hyper_parameters": settings}))
+    assert converting(saved({"state_dict": state(), "masks": [[2, 3], [0, 1]]})).runs_on
+
+
+def test_an_spp_block_in_another_order_or_size_is_refused(here, shared):
+    file = shared / "models/yolov5n/yolov5n.pt"
+    options = {"model": detectors.yolov5n, "size": (224, 224), "validate": False}
+    right = harness.export(file, output="v5", **options).cfg.read_text()
+    rotated = re.sub(r"layers=(\d+),(\d+,\d+,\d+)", r"layers=\2,\1", right)
+    smaller = right.replace("size=5", "size=3").replace("padding=4", "padding=2")
+    for wrong, found in (rotated, "fit clearly better with other inputs"), (smaller, "size=3"):
+        Path("wrong.cfg").write_text(wrong)
+        with pytest.raises(BadInput, match=found):
+            converting(file, "wrong.cfg")
+
+
+def test_a_concatenation_before_a_head_is_not_called_audited(here):
+    body = "[convolutional] batch_normalize=1 filters=8 size=3 stride=1 pad=1 activation=leaky " * 2
+    cfg = cfg_file(f"{body}[route] layers=0,1 [convolutional] filters=4 size=1 activation=linear")
+    claims = {claim.fact: claim for claim in converting(seeded_checkpoint(cfg, here), cfg).assumed}
+    assert claims["wiring"].basis == "given"
+    assert "no batch norm follows layers 2" in claims["wiring"].detail
 
 
 def test_edited_names_are_not_replaced(here):

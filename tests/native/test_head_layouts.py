@@ -20,6 +20,7 @@ from tests.support.common import (
     state,
 )
 from tests.support.decoders import Decoding, rows, with_attributes
+from tests.support.retrained import fused
 
 ANCHORS, ENTRIES = 2, 8
 
@@ -138,13 +139,36 @@ def test_small_anchors_beside_strides_may_be_pixels(here):
         exported(model, decode="v3")
 
 
-def test_objectness_first_shows_in_what_a_trained_head_gives(here):
+@pytest.mark.parametrize("entries", [[4, 0, 1, 2, 3, 5, 6, 7], [5, 6, 7, 0, 1, 2, 3, 4]])
+def test_another_order_shows_in_what_a_trained_head_gives(here, entries):
     tensors = state()
-    order = torch.arange(ANCHORS * ENTRIES).view(ANCHORS, -1)[:, [4, 0, 1, 2, 3, 5, 6, 7]].flatten()
+    order = torch.arange(ANCHORS * ENTRIES).view(ANCHORS, -1)[:, entries].flatten()
     for key in ("coarse.1.weight", "coarse.1.bias", "fine.1.weight", "fine.1.bias"):
         tensors[key] = tensors[key][order]
     assert harness.check(saved(tensors), cfg=CFG, images=SCENE).cause == "box-decoding"
-    assert exported(sample(tensors)).result.cause == "box-decoding"
+    assert exported(fused(sample(tensors))).result.cause == "box-decoding"
+
+
+def test_an_exported_cfg_remembers_what_forward_folded_in(here):
+    model = sample()
+    model.register_forward_pre_hook(lambda module, inputs: inputs[0] * 0.9)
+    done = exported(model)
+    with pytest.raises(BadInput, match="folded more of the model into this layer"):
+        converted(CHECKPOINT, done.cfg)
+    assert converted(CHECKPOINT, done.cfg, model=model) == done.weights.read_bytes()
+
+
+def test_an_attribute_for_the_number_of_classes_counts(here):
+    model = sample()
+    model.num_classes = 2
+    assert "the model's attribute says 2" in exported(model).result.message
+
+
+def test_a_checkpoint_with_anchors_is_not_exported_as_a_map(here):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3, 32, 1))
+    checkpoint = saved({"model": model.state_dict(), "anchors": [[24, 24], [36, 36]]})
+    with pytest.raises(BadInput, match="records anchors"):
+        harness.export(checkpoint, model=model, size=(64, 64), output="net")
 
 
 def test_anchors_in_shares_of_the_image_are_refused(here):
@@ -169,10 +193,11 @@ def test_an_exported_cfg_remembers_an_ignored_class(here):
     assert converted(saved(body.state_dict()), done.cfg) == done.weights.read_bytes()
 
 
-def test_an_exported_cfg_remembers_what_was_folded_in(here):
+def test_an_exported_cfg_remembers_the_input_options(here):
     done = exported(sample(), bgr=True)
-    with pytest.raises(BadInput, match="folded more of the model into this layer"):
-        converted(CHECKPOINT, done.cfg)
+    for options in {}, {"model": sample()}, {"std": 0.5}:
+        with pytest.raises(BadInput, match="Pass --bgr"):
+            converted(CHECKPOINT, done.cfg, **options)
     assert converted(CHECKPOINT, done.cfg, bgr=True) == done.weights.read_bytes()
     harness.convert(done.weights, cfg=done.cfg, output="back.pth")
     passed(harness.check("back.pth", cfg=done.cfg, weights=done.weights, images=SCENE))

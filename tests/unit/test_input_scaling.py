@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -276,3 +277,13 @@ def test_a_forgotten_mean_is_noticed_wherever_the_batch_norm_is(here, first):
     assert harness.export(**options, **IMAGENET).cfg.exists()
     recalibrated(model, images)
     assert harness.export(**options).cfg.exists()
+
+
+def test_a_record_counts_unless_the_batch_norm_shows_that_it_is_outdated(here):
+    model = sample()
+    halves = SimpleNamespace(mean=(0.5,) * 3, std=(0.5,) * 3)
+    model.transforms = SimpleNamespace(transforms=[halves])
+    with pytest.raises(BadInput, match="`transforms` has other input"):
+        converted(None, model=model)
+    model.transforms.transforms = [SimpleNamespace(**IMAGENET)]
+    assert converted(None, model=model) == converted()

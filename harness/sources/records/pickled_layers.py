@@ -83,7 +83,7 @@ def layer_differences(source: Source, modules: Modules) -> Iterator[Difference]:
     for kind in _CLASSES:
         layers = [layer for layer in net.layers if layer.kind == kind]
         tied = [found for layer in layers for found in _tied(net, layer, modules, paths)]
-        yield from tied or _untied(layers, modules)
+        yield from tied or _untied(net, layers, modules)
 
 
 def _differs(cause: Cause, layer: Layer, key: str, ours: str, theirs: str, fix: str) -> Difference:
@@ -183,7 +183,7 @@ def _tied(
         yield from _resampling(layer, module)
 
 
-def _untied(layers: list[Layer], modules: Modules) -> Iterator[Difference]:
+def _untied(net: Network, layers: list[Layer], modules: Modules) -> Iterator[Difference]:
     """Wherever a pool or an upsampling is used, some layer of the cfg has to be like it."""
     if not layers:
         return
@@ -194,7 +194,10 @@ def _untied(layers: list[Layer], modules: Modules) -> Iterator[Difference]:
     indices = {layer.index for layer in layers}
     is_rewritten = any(layer.sources[0] in indices for layer in layers)
     has_pads = any("Pad" in class_name(module) for module in modules.values())
-    if has_spare_modules or (kind == "maxpool" and is_rewritten):
+    if has_spare_modules:
+        return
+    if kind == "maxpool" and is_rewritten:
+        yield from _chained_pools(net, layers, list(found.values()))
         return
 
     def compare(layer: Layer, module: object) -> list[Difference]:
@@ -205,6 +208,21 @@ def _untied(layers: list[Layer], modules: Modules) -> Iterator[Difference]:
     for module in found.values():
         if all(compare(layer, module) for layer in layers):
             yield from min((compare(layer, module) for layer in unmatched or layers), key=len)
+
+
+def _chained_pools(net: Network, pools: list[Layer], modules: list[Any]) -> Iterator[Difference]:
+    """As in SPPF. The smallest window whose result is used has to be the model's smallest."""
+    windows: dict[int, int] = {}
+    for pool in pools:
+        if pool["stride"] == 1 < pool["size"]:
+            windows[pool.index] = windows.get(pool.sources[0], 1) + pool["size"] - 1
+    used = [i for i in windows if any(x.kind != "maxpool" for x in net.readers[i])]
+    states = [settings(module) for module in modules]
+    sizes = [pair(own.get("kernel_size")) for own in states if pair(own.get("stride")) == (1, 1)]
+    if used and any(sizes):
+        first = min(used, key=windows.__getitem__)
+        ours, theirs = (windows[first], windows[first]), min(filter(None, sizes))
+        yield from _window(Cause.POOL_SIZE, net.layers[first], "size", ours, theirs)
 
 
 def _resampling(layer: Layer, module: object) -> Iterator[Difference]:

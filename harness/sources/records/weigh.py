@@ -12,6 +12,7 @@ from harness.sources.records.lone_class import settle_lone_class
 from harness.sources.records.pickled_layers import confirmed_activations, layer_differences
 from harness.sources.records.pickled_model import model_differences
 from harness.sources.records.recorded_anchors import anchor_differences
+from harness.sources.records.recorded_heads import head_differences
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
@@ -25,6 +26,7 @@ def weigh_records(source: Source, request: SourceRequest) -> None:
     certain, disputed = _habits(source, bases, confirmed)
     in_cells = bool(bases) and all(base.anchors_in_cells for base in bases)
     certain += anchor_differences(source, in_cells)
+    certain += head_differences(source)
     if modules:
         certain += (model_differences if source.binding else layer_differences)(source, modules)
     _claim(source, bases, confirmed, {found.cause for found in certain + disputed})

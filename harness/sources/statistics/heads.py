@@ -1,5 +1,4 @@
-"""A head has no batch norm to audit. But a trained one calls nearly all of its cells empty, and
-centres its boxes' offsets on 0."""
+"""A head has no batch norm to audit, but a trained one calls nearly all its cells empty."""
 
 from collections.abc import Iterator
 
@@ -12,18 +11,25 @@ from harness.formats.network import Network
 from harness.tracing.heads import OBJECTNESS, X, Y
 
 MOST_OBJECTNESS = 0.25  # as a mean over photographs. An untrained head's is 0.5
-LEAST_CENTRE = 0.1  # the same for the place in a cell, where a trained head's is near 0.5
+QUIET = 0.05  # the same for any entry. Only training brings one so low
 
 
-def misordered_heads(net: Network, bench: Bench) -> Iterator[Difference]:
-    """Where a centre behaves as an objectness would, and an objectness does not."""
+def misordered_heads(net: Network, bench: Bench, fits: bool) -> Iterator[Difference]:
+    """Where another entry behaves as an objectness would, and an objectness does not.
+
+    One anchor is evidence only if the other layers' statistics show that the network `fits`.
+    """
     for head, means in _mean_chances(net, bench):
-        objectness, centre = float(means[:, OBJECTNESS].max()), float(means[:, [X, Y]].min())
-        if objectness > MOST_OBJECTNESS and centre < LEAST_CENTRE:
+        objectness = float(means[:, OBJECTNESS].max())
+        in_all_anchors = (
+            means[:, OBJECTNESS].mean() > MOST_OBJECTNESS and means.amax(0).min() < QUIET
+        )
+        in_one_anchor = objectness > MOST_OBJECTNESS and means[:, [X, Y]].min() < QUIET
+        if in_all_anchors or (fits and in_one_anchor):
             message = (
                 f"{head.place()}: darknet reads x, y, width, height, objectness and the classes "
                 f"for each anchor in turn. On photographs, that gives an objectness of "
-                f"{objectness:.2f} on average, and a centre stuck at {centre:.2f} of its cell."
+                f"{objectness:.2f} on average, while another entry stays near 0."
             )
             fix = (
                 "Put the filters of the last convolution in that order. If they are, pass "

@@ -8,6 +8,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
 from harness.facts import Basis, Fact
+from harness.sources.records.recorded_scaling import recorded_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -47,9 +48,7 @@ def weigh_input_range(
     stated = Scaling.stated(request, source.net.shape[0])
     images = [_undone(seen, lacking) for seen in training_inputs(source.net, source.params)]
     objection = _objection(source, images, stated, may_ask) if images else None
-    is_plain_by_evidence = images and not objection and not stated.rescales
-    if not is_plain_by_evidence:
-        objection = _against_pretraining(source, stated) or objection
+    objection = _against_record(source, stated, images) or objection
     if objection and not request.trust_cfg:
         source.differences.append(objection)
         return
@@ -65,16 +64,17 @@ def weigh_input_range(
     _claim(source, request, bool(images), doubt)
 
 
-def _against_pretraining(source: Source, stated: Scaling) -> Difference | None:
-    """timm's models keep what their pretraining did to an image."""
-    records = (getattr(module, "pretrained_cfg", None) for module in source.whole_modules)
-    record = next((found for found in records if isinstance(found, dict)), {})
-    if {len(record.get(key, ())) for key in ("mean", "std")} != {source.net.shape[0]}:
+def _against_record(
+    source: Source, stated: Scaling, images: list[TrainingInput]
+) -> Difference | None:
+    record = recorded_scaling(source)
+    if not record or np.allclose([record.mean, record.std], [stated.mean, stated.std], SLACK):
         return None
-    if np.allclose([record["mean"], record["std"]], [stated.mean, stated.std], SLACK):
+    is_outdated = max(record.std) < NARROW_STD and images and _looks_plain(images[0])
+    if is_outdated and not stated.rescales:
         return None
-    options = _options(SourceRequest(mean=tuple(record["mean"]), std=tuple(record["std"])))
-    message = f"{source.net.layers[0].place()}: the model's `pretrained_cfg` has other input."
+    options = _options(SourceRequest(mean=record.mean, std=record.std))
+    message = f"{source.net.layers[0].place()}: the model's `{record.attribute}` has other input."
     fix = f"Pass {options}. If you have since trained it on yours, pass --trust-cfg."
     return Difference(Cause.NORMALISATION, 0, message, fix)
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import Audit, State
 from harness.checkpoint.mapping import read_mapping
+from harness.checkpoint.statistics import has_statistics
 from harness.checkpoint.twins import twin_groups, undecided_twins
 from harness.checkpoint.units import HEAD
 from harness.console import listed
@@ -38,11 +39,27 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
         source.notes.append(f"The batch-norm statistics show another order: {_moves(audit)}.")
     if source.audit != State.CANNOT_TELL:
         source.notes.append(f"Audit: {audit.state}; {audit.message}.")
-        source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
+        if untested := _untested_routes(source):
+            detail = f"as the cfg says, since no batch norm follows layers {listed(untested)}"
+            source.claim(Fact.WIRING, Basis.GIVEN, detail)
+        else:
+            source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
     elif audit.state == State.WRONG:
         source.notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.miswired}.")
     elif audit.bench or not source.binding:
         source.notes.append(f"Audit: cannot confirm the wiring, because {audit.message}.")
+
+
+def _untested_routes(source: Source) -> list[int]:
+    """The concatenations whose order no later batch norm could show."""
+    net = source.net
+    heard: set[int] = set()
+    for layer in reversed(net.layers):
+        params = source.params.get(layer.index)
+        if layer.index in heard or (params and has_statistics(params)):
+            heard.update(layer.sources)
+    routes = [x.index for x in net.layers if x.kind == "route" and len(x.sources) > 1]
+    return [index for index in routes if index not in heard]
 
 
 def _objection(

@@ -1,6 +1,9 @@
 """Settle the order, the wiring, the epsilon and the input scaling by the batch norms."""
 
-from harness.checkpoint.audit import State, audit
+from harness.checkpoint.audit import State, audit, image_batch
+from harness.checkpoint.statistics import Bench
+from harness.formats.network import smaller
+from harness.images import find_images
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -19,6 +22,13 @@ def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -
         weigh_input_range(source, request, lacking)
         weigh_eps(source, request, assumed, found.bench, lacking)
     is_measured = source.binding and source.binding.decoder
-    fits = source.audit in (State.CONFIRMED, State.REPAIRED)
-    if found.bench and fits and not is_measured and not request.trust_cfg:
-        source.differences += misordered_heads(source.net, found.bench)
+    if source.net.heads and source.audit != State.WRONG and not (is_measured or request.trust_cfg):
+        bench = found.bench or _bench(source, lacking)
+        fits = source.audit in (State.CONFIRMED, State.REPAIRED)
+        source.differences += misordered_heads(source.net, bench, fits)
+
+
+def _bench(source: Source, lacking: Scaling) -> Bench:
+    """For a network that the audit did not run, since it has no statistics."""
+    net = smaller(source.net)
+    return Bench(net, source.params, lacking.apply(image_batch(find_images([]), net)))

@@ -1,0 +1,39 @@
+"""The mean and deviation that a model keeps of its own preprocessing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.checkpoint.unpickle import attributes, small_array
+from harness.sources.source import Source
+
+
+@dataclass(frozen=True)
+class RecordedScaling:
+    attribute: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def recorded_scaling(source: Source) -> RecordedScaling | None:
+    """From the user's module, or else from a pickled one."""
+    channels = source.net.shape[0]
+    pickled = [source.checkpoint.modules.get("")] if source.checkpoint else []
+    for module in [*source.whole_modules, *pickled]:
+        for attribute, record in _records(_state(module)):
+            mean, std = (small_array(record.get(key), channels) for key in ("mean", "std"))
+            if mean is not None and std is not None and mean.size == std.size == channels:
+                return RecordedScaling(attribute, tuple(mean.ravel()), tuple(std.ravel()))
+    return None
+
+
+def _records(state: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
+    """timm's dictionary, and each step of the torchvision Compose that ultralytics attaches."""
+    yield "pretrained_cfg", attributes(state.get("pretrained_cfg"))
+    steps = _state(state.get("transforms")).get("transforms")
+    for step in steps if isinstance(steps, list) else ():
+        yield "transforms", _state(step)
+
+
+def _state(thing: object) -> dict[Any, Any]:
+    return attributes(thing) or getattr(thing, "__dict__", {})
