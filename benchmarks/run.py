@@ -81,7 +81,7 @@ def headline(arguments):
     rows += [
         Row("check, native, 50 images", many, once=True),
         Row("convert, keys with indices", [*convert, "indexed.pth"], plain),
-        Row("convert, with the audit", [*convert, "v3.pth"], plain),
+        Row("convert, other keys", [*convert, "v3.pth"], plain),
     ]
     return [script, infer, *darknets.values(), *rows]
 

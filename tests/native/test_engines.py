@@ -1,7 +1,6 @@
 """Native builds, the user's own binary, and what happens when they go wrong."""
 
 import os
-import resource
 import shutil
 import signal
 from pathlib import Path
@@ -15,7 +14,7 @@ from harness.engines.settings import settle
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENE, SCENES, cli, converted, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
-from tests.support.processes import finished, started, until, working_in
+from tests.support.processes import finished, on_a_full_disk, started, until, working_in
 
 MANY = ["--images", SCENES] * 150
 
@@ -106,11 +105,7 @@ def test_an_interrupted_run_leaves_no_process(here, private, number):
 
 
 def test_a_full_temporary_folder(here, private):
-    done = cli(
-        "demo",
-        env=private,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)),
-    )
+    done = cli("demo", **on_a_full_disk(private))
     assert done.returncode == 2
     assert "free space" in done.stderr
     assert not list((here / "tmp").glob("darknet-harness-*"))

@@ -1,6 +1,7 @@
 """Start the command, wait for some stage of it, and interfere."""
 
 import os
+import resource
 import subprocess
 import time
 from contextlib import contextmanager
@@ -45,3 +46,11 @@ def working_in(folder, name=""):
         except OSError:
             continue
     return found
+
+
+def on_a_full_disk(env=None):
+    """Options for `cli`. Python would cut a .pyc short at the limit, and break later runs."""
+    return {
+        "env": (env or {}) | {"PYTHONDONTWRITEBYTECODE": "1"},
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999)),
+    }

@@ -14,7 +14,7 @@ from harness import BadInput
 from harness.engines.settings import settle
 from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted
 from tests.support.networks import conv
-from tests.support.processes import finished, started, until
+from tests.support.processes import finished, on_a_full_disk, started, until
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,7 @@ def test_a_full_disk_keeps_the_old_file(here, back):
     converted()
     source, output = ("out.weights", "old.pth") if back else (CHECKPOINT, "old.weights")
     (here / output).write_text("old")
-    done = cli(
-        "convert", source, "--cfg", CFG, "-o", output, **limited(resource.RLIMIT_FSIZE, 9999)
-    )
+    done = cli("convert", source, "--cfg", CFG, "-o", output, **on_a_full_disk())
     assert done.returncode == 2
     assert "cannot write" in done.stderr
     assert (here / output).read_text() == "old"
@@ -80,8 +78,7 @@ def test_a_full_disk_keeps_the_old_file(here, back):
 
 
 def test_a_full_disk_leaves_no_new_file(here):
-    options = limited(resource.RLIMIT_FSIZE, 9999)
-    done = cli("convert", CHECKPOINT, "--cfg", CFG, "-o", "new.weights", **options)
+    done = cli("convert", CHECKPOINT, "--cfg", CFG, "-o", "new.weights", **on_a_full_disk())
     assert done.returncode == 2
     assert "cannot write" in done.stderr
     assert list(here.iterdir()) == []
