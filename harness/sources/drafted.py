@@ -10,8 +10,8 @@ from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.emit import write_cfg
-from harness.tracing.record import trace
 from harness.tracing.sections import HeadOptions, find_ending
+from harness.tracing.sizes import trace_or_offer_size
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Draft:
 def draft_source(request: SourceRequest, draft: Draft) -> Source:
     options = HeadOptions(draft.anchors, draft.masks, draft.decode, draft.scale_xy)
     model, checkpoint = open_model(request)
-    traced = trace(model, draft.shape)
+    traced = trace_or_offer_size(model, draft.shape)
     ending = find_ending(model, traced, options)
     if not ending.heads and checkpoint and "anchors" in checkpoint.settings:
         raise BadInput(

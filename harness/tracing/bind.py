@@ -1,5 +1,6 @@
 """Tie a model to a cfg: each layer's arrays, where its output appears, and what differs."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -49,8 +50,8 @@ def bind(
         raise Mismatch("The model returns nothing that it computed from its input. Check forward.")
     attempts: list[tuple[Binding, Match]] = []
     errors: list[Mismatch] = []
-    for fork in (None, *DARKNETS):
-        nodes = lower(traced, ends)
+    for literal, fork in itertools.product((True, False), (None, *DARKNETS)):
+        nodes = lower(traced, ends, literal)
         try:
             attempts.append(_attempt(model, net, rewrite(nodes, fork) if fork else nodes))
         except Mismatch as error:

@@ -11,11 +11,12 @@ from harness.forks.support import able_forks, misreadings
 from harness.formats import cfg
 from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding
-from harness.formats.kinds import ACTIVATIONS, DARKNETS, KINDS
+from harness.formats.kinds import DARKNETS, KINDS
 from harness.formats.layer import IMAGE
 from harness.formats.network import Network, parse_network
 from harness.tracing.graph import Node, in_order
 from harness.tracing.lower import lower
+from harness.tracing.obstacles import require_known
 from harness.tracing.record import Op, Trace, Value
 from harness.tracing.rewrite import rewrite
 
@@ -34,7 +35,9 @@ def write_cfg(
 ) -> Network:
     drafts = {}
     for fork in DARKNETS:
-        writer = _Writer(rewrite(lower(trace, ends), fork), heads)
+        # The cheap shuffles need grouped routes, which the original lacks.
+        nodes = lower(trace, ends, literal=fork == ORIGINAL.name)
+        writer = _Writer(rewrite(nodes, fork), heads)
         drafts[fork] = parse_network(cfg.dump(writer.sections), file), writer.origins
     able = [fork for fork, (net, _) in drafts.items() if not misreadings(net, FORKS[fork])]
     if target is None and able:
@@ -65,7 +68,7 @@ class _Writer:
             self.add("maxpool", {"size": 1, "stride": 1}, image.origin, "a copy of the image")
             self.index[image] = 0
         for node in nodes:
-            _require_known(node)
+            require_known(node)
             decoding = heads.decodings[ends.index(node)] if heads and node in ends else None
             if decoding and decoding.v5:
                 node.options["activation"] = "logistic"
@@ -98,19 +101,6 @@ class _Writer:
             else f"{node.origin.name} in {node.origin.module or 'forward'}"
         )
         self.add(node.kind, values, node.activator or node.origin, own or plain)
-
-
-def _require_known(node: Node) -> None:
-    if node.kind == "foreign":
-        op, what = node.origin, node.options["what"]
-    elif node.activation not in ACTIVATIONS:
-        op, what = node.activator or node.origin, node.activation
-    else:
-        return
-    raise BadInput(
-        f"{op.place()}: darknet has no exact equivalent of {what}, so no target can take this "
-        "model. Replace the operation and fine-tune, or export the part before it."
-    )
 
 
 def _values(node: Node) -> Iterator[tuple[str, object]]:

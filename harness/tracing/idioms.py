@@ -7,6 +7,8 @@ from typing import Any
 from harness.tracing.record import Op, Value
 
 _WINDOWED = {"convolution": "input", "max_pool2d_with_indices": "self"}
+# How many cells further in lies the value that each kind of padding puts beside the edge.
+_BORDER_REACH = {"reflection_pad2d": 2, "replication_pad2d": 1}
 
 
 def simplified(op: Op) -> Op:
@@ -25,9 +27,12 @@ def simplified(op: Op) -> Op:
         last = 3 if first.get("keepdim") else 2
         if len(dims) == 2 and dims[0] in (3, -1) and dims[1] % (last + 1) == 2:
             return replace(op, args={"self": x, "dim": [2, 3]})
-    if op.name == "amax" and sorted(axis % 4 for axis in op.args["dim"]) == [2, 3]:
+    if op.name == "amax" and len(op.args["self"].shape) == 4 and reduced_axes(op) == [2, 3]:
         return replace(op, name="adaptive_max_pool2d", args={"self": op.args["self"]})
-    if (key := _WINDOWED.get(op.name)) and isinstance(op.args[key], Value):
+    if op.name == "convolution" and (fused := _with_border(op)):
+        return fused
+    key = None if op.args.get("transposed") else _WINDOWED.get(op.name)
+    if key and isinstance(op.args[key], Value) and len(op.args[key].shape) == 4:
         pad = op.args[key].op
         fill = {"constant_pad_nd": pad.args.get("value"), "replication_pad2d": -math.inf}
         pads = (
@@ -40,6 +45,30 @@ def simplified(op: Op) -> Op:
             extra = {key: pad.args["self"], "pads": pads[:4], "fill": fill[pad.name]}
             return replace(op, args=op.args | extra)
     return op
+
+
+def reduced_axes(op: Op) -> list[int]:
+    """Those that a sum, a mean or a maximum runs over, counted from the front."""
+    rank = len(op.args["self"].shape)
+    axes = op.args.get("dim")
+    if isinstance(axes, int):
+        axes = [axes]
+    return sorted(axis % rank for axis in axes) if axes and rank else list(range(rank))
+
+
+def _with_border(op: Op) -> Op | None:
+    """A convolution together with the one cell of mirrored or repeated border that it reads."""
+    padded = op.args["input"]
+    if not isinstance(padded, Value) or padded.op.name not in _BORDER_REACH:
+        return None
+    pads = tuple(padded.op.args["padding"])
+    reach = _BORDER_REACH[padded.op.name]
+    is_plain = not any(op.args["padding"]) and set(op.args["dilation"]) == {1}
+    window = op.args["weight"].shape[2:]
+    if op.args["transposed"] or not is_plain or not set(pads) <= {0, 1} or min(window) <= reach:
+        return None
+    extra = {"input": padded.op.args["self"], "pads": pads, "reach": reach}
+    return replace(op, args=op.args | extra)
 
 
 def _applied(value: Any, name: str) -> Any:

@@ -5,7 +5,10 @@ import math
 import numpy as np
 import torch
 
-from harness.tracing.graph import Node, selection
+from harness.formats.layer import Shape
+from harness.tracing import graph
+from harness.tracing.copying import copied
+from harness.tracing.graph import Node
 from harness.tracing.record import Op, Value
 
 _SAME = {"clone", "alias", "detach", "_to_copy"}
@@ -38,7 +41,7 @@ def _indices(value: Value) -> torch.Tensor:
     return result if isinstance(result, torch.Tensor) else result[value.slot]
 
 
-def moved(source: Node, value: Value) -> Node:
+def moved(source: Node, value: Value, literal: bool = False) -> Node:
     """The node for `value`, whose root is `source`. That is `source` itself if nothing moved."""
     step = value
     while step.op.name in _SAME | _RESHAPES and moves(step.op):
@@ -48,31 +51,38 @@ def moved(source: Node, value: Value) -> Node:
     index = _indices(value).numpy()
     if np.array_equal(index.ravel(), np.arange(math.prod(source.shape))):
         return source
-    index = index[0] if index.ndim == 4 and len(index) == 1 else index.reshape(-1, 1, 1)
-    node = _as_layer(source, step.op, index) if index.size else None
+    index = index.reshape(_node_shape(source, index.shape))
+    node = _as_layers(source, step.op, index, literal) if index.size else None
     if node is None or node.shape != index.shape:
-        what = {"what": f"this rearrangement (ending in {step.op.name})"}
-        node = Node("foreign", [source], index.shape, step.op, what)
-    node.tap, node.moved = value, index
+        what = f"this rearrangement (ending in {step.op.name})"
+        node = graph.foreign([source], index.shape, step.op, what)
+    node.tap = value
+    node.moved = index
     return node
 
 
-def _as_layer(source: Node, origin: Op, index: np.ndarray) -> Node | None:
-    (c, h, w), (n, rows, columns) = source.shape, index.shape
-    if rows > h:
-        factor = rows // h
-        grown = np.arange(c * h * w).reshape(c, h, w).repeat(factor, 1).repeat(factor, 2)
-        node = Node("upsample", [source], (c, rows, columns), origin, {"stride": factor})
-        return node if np.array_equal(index, grown) else None
-    stride = math.ceil(h / rows)
-    grid = stride * (np.arange(rows)[:, None] * w + np.arange(columns))
+def _node_shape(source: Node, shape: tuple[int, ...]) -> Shape:
+    size = math.prod(shape)
+    stays_a_vector = source.shape[1:] == (1, 1) and size <= source.shape[0]
+    keeps_the_cells = len(shape) == 5 and shape[3:] == source.shape[1:]
+    if stays_a_vector or shape[:1] != (1,) or not (len(shape) == 4 or keeps_the_cells):
+        return size, 1, 1
+    return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+
+def _as_layers(source: Node, origin: Op, index: np.ndarray, literal: bool) -> Node | None:
+    _, height, width = source.shape
+    _, rows, columns = index.shape
+    if rows > height:
+        factor = rows // height
+        cells = np.arange(math.prod(source.shape)).reshape(source.shape)
+        is_enlarged = np.array_equal(index, cells.repeat(factor, 1).repeat(factor, 2))
+        return graph.enlarged(source, origin, factor) if is_enlarged else None
+    stride = math.ceil(height / rows)
+    grid = stride * (np.arange(rows)[:, None] * width + np.arange(columns))
     if not np.array_equal(index, index[:, :1, :1] + grid):
         return None
     picks = np.column_stack(np.unravel_index(index[:, 0, 0], source.shape))
-    first = int(picks[0, 0])
-    is_part = np.array_equal(picks[:, 0], first + np.arange(n)) and c % n == 0 and first % n == 0
-    if is_part and (rows, columns) == (h, w):
-        return Node(
-            "route", [source], (n, h, w), origin, {"groups": c // n, "group_id": first // n}
-        )
-    return selection(source, origin, picks, stride) if picks[:, 1:].max() < stride else None
+    if picks[:, 1:].max() >= stride:
+        return None
+    return copied(source, origin, picks, stride, literal)

@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from harness.formats.layer import Shape
+from harness.tracing import graph
 from harness.tracing.graph import Node
 from harness.tracing.record import Op
 
@@ -21,6 +24,33 @@ def _adaptive(length: int, count: int) -> tuple[int, int] | None:
     return (sizes.pop(), stride) if regular else None
 
 
+def _shares(length: int, count: int) -> np.ndarray:
+    """For each adaptive window, the weight of each cell in its average."""
+    numbers = np.arange(count)[:, None]
+    starts = numbers * length // count
+    ends = -(-(numbers + 1) * length // count)
+    cells = np.arange(length)
+    return ((starts <= cells) & (cells < ends)) / (ends - starts)
+
+
+def _irregular(source: Node, op: Op, shape: Shape) -> Node:
+    """An adaptive pool that no pool of darknet's matches. A linear layer may yet absorb it."""
+    _, height, width = source.shape
+    _, rows, columns = shape
+    factor = rows // height
+    if (rows, columns) == (factor * height, factor * width):
+        node = graph.enlarged(source, op, factor)
+    else:
+        what = f"adaptive pooling from {height}×{width} to {rows}×{columns} cells"
+        node = graph.foreign([source], shape, op, what)
+        node.options["fix"] = (
+            f"Choose a --size at which this map is a multiple of {rows}×{columns} cells."
+        )
+    if "avg" in op.name:
+        node.shares = _shares(height, rows), _shares(width, columns)
+    return node
+
+
 def pool(source: Node, op: Op, shape: Shape) -> Node | None:
     a, (_, h, w), is_max = op.args, source.shape, "max" in op.name
     if "kernel_size" in a:
@@ -28,7 +58,7 @@ def pool(source: Node, op: Op, shape: Shape) -> Node | None:
     elif (rows := _adaptive(h, shape[1])) and (columns := _adaptive(w, shape[2])):
         size, stride = (rows[0], columns[0]), (rows[1], columns[1])
     else:
-        return None
+        return _irregular(source, op, shape)
     (own_y, own_x), pads = pair(a.get("padding", [0])), a.get("pads", (0, 0, 0, 0))
     if pair(a.get("dilation", [1])) != (1, 1) or a.get("divisor_override") or (own_y and any(pads)):
         return None

@@ -64,6 +64,14 @@ class Trace:
         return [value for value in self.returned if value]
 
 
+class ModelFailure(BadInput):
+    """The model's own code raised an error."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} Check the size and the channels that it is given.")
+        self.what = what
+
+
 Visitor = Callable[[Op, list[Tensor]], None]
 
 
@@ -172,9 +180,9 @@ def watch(model: Model, x: Tensor, recorder: _Recorder) -> list[Tensor]:
         raise
     except Exception as error:
         where = f" in {recorder.path[-1]}" if recorder.path[-1] else ""
-        raise BadInput(
+        raise ModelFailure(
             f"The model fails{where} on an input of {dims(x.shape)}: {type(error).__name__}: "
-            f"{str(error)[:300]}. Check the size and the channels that it is given."
+            f"{str(error)[:300].rstrip('.')}."
         ) from error
 
 

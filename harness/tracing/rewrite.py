@@ -68,6 +68,8 @@ def _layer(node: Node, fork: str) -> Node:
         node = graph.selection(source, origin, picks)
     elif node.kind == "convolutional" and node.params and (step := options["dilation"]) > 1:
         kernel, size = node.params.arrays["kernel"], (options["size"] - 1) * step + 1
+        if not graph.fits((*kernel.shape[:2], size, size), kernel.size):
+            return node  # it is left to the forks that have dilation
         node.params.arrays["kernel"] = np.zeros((*kernel.shape[:2], size, size), np.float32)
         node.params.arrays["kernel"][:, :, ::step, ::step] = kernel
         options |= {"size": size, "padding": size // 2, "dilation": 1}

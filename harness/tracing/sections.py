@@ -18,6 +18,7 @@ from harness.tracing.evidence import KNOWN_FORMULAS, BoxEvidence, gather_evidenc
 from harness.tracing.family import yolov5_signs
 from harness.tracing.heads import possible_entries, raw_heads
 from harness.tracing.model import Model
+from harness.tracing.obstacles import require_convolutional
 from harness.tracing.readings import MOST_SHARE
 from harness.tracing.record import Trace, Value
 
@@ -69,6 +70,7 @@ class Ending:
 
 
 def find_ending(model: Model, trace: Trace, options: HeadOptions) -> Ending:
+    require_convolutional(trace)
     heads = raw_heads(trace)
     if not possible_entries(heads):
         if options.anchors:

@@ -225,8 +225,8 @@ def _overwrite(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), "bilinear"),
-        (lambda x: F.gelu(x), "gelu"),
+        (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), "bilinear"),
+        (lambda x: F.gelu(x), "exact GELU"),
         (lambda x: F.pad(x, (1, 1, 1, 1), "reflect"), "reflection"),
         (lambda x: x.transpose(2, 3), "rearrangement"),
         (lambda x: x.softmax(1), "softmax"),

@@ -89,12 +89,12 @@ NEWER = {
     "mish": doing(lambda x: x * F.softplus(x).tanh() + F.mish(x)),
     "hard swish": doing(lambda x: F.hardswish(4 * x)),
     "excitation": lambda: Net(_excite, down=nn.Linear(4, 2), up=nn.Linear(2, 4)),
-}
-NOT_OPENCV = {
-    "gelu": doing(lambda x: F.gelu(x, approximate="tanh")),
     "attention": lambda: Net(
         lambda self, x: x * self.gate(x).sigmoid(), gate=nn.Conv2d(4, 1, 3, padding=1)
     ),
+}
+NOT_OPENCV = {
+    "gelu": doing(lambda x: F.gelu(x, approximate="tanh")),
     "uneven stride": through(lambda: nn.Conv2d(4, 4, 3, (1, 2), 1)),
     "exclusive average": doing(lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
 }

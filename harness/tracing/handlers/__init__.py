@@ -1,0 +1,1 @@
+"""How each of torch's operations becomes nodes. `lower` has the table of them."""
