@@ -69,6 +69,14 @@ def _opencv(net: Network, layer: Layer) -> Iterator[tuple[str, str]]:
         yield "", "loses track of the map's size at the route or scale_channels before this layer"
     if layer.kind == "connected":
         yield from _opencv_connected(net, layer)
+    if _takes_opencvs_depthwise_path(layer) and min(layer.inputs[0][1:]) == 1:
+        yield "", "miscomputes a depthwise 3×3 kernel on a map of one row or column"
+
+
+def _takes_opencvs_depthwise_path(layer: Layer) -> bool:
+    if layer.kind != "convolutional" or (layer["size"], layer["padding"]) != (3, 1):
+        return False
+    return bool(1 < layer["groups"] == layer.shape[0] == layer.inputs[0][0] and layer["stride"] < 3)
 
 
 def _opencv_lost_the_size(net: Network, layer: Layer) -> bool:

@@ -6,6 +6,7 @@ takes for nothing. What one run needs from one part is then often a grouped conv
 A shuffle of two halves, for example, spreads each half over every other channel and adds them.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from harness.tracing.graph import Node
 from harness.tracing.record import Op
 
 _MOST_PIECES = 16  # runs or parts; ShuffleNet has up to 8 groups, and a split then halves them
+_MOST_CHANNELS = 1 << 14  # more are a flattened map, which no plan makes cheap
 # A layer is counted as this many multiplications for each value that it writes, and as if it
 # wrote this many channels at least. So a few channels are copied by one plain convolution.
 _WRITING_COST = 8
@@ -67,14 +69,9 @@ def copied(source: Node, origin: Op, picks: np.ndarray, stride: int, literal: bo
     if stride == 1 and not rest and np.array_equal(picks[:, 0], run):
         return graph.part(source, origin, count, number)
     size = int(picks[:, 1:].max()) + 1
-    if literal and graph.fits((len(picks), channels, size, size)):
+    if len(picks) > _MOST_CHANNELS or (literal and graph.fits((len(picks), channels, size, size))):
         return graph.selection(source, origin, picks, stride)
-    plans = (
-        _plan(picks, channels, runs, parts, stride)
-        for runs in _piece_counts(len(picks))
-        for parts in _piece_counts(channels)
-    )
-    plan = min(plans, key=_Plan.cost)
+    plan = _cheapest_plan(picks.astype(np.int64).tobytes(), channels, stride)
     if not graph.fits([plan.kernel_values()]):
         return graph.selection(source, origin, picks, stride)  # which says how large it would be
     runs = [
@@ -92,6 +89,17 @@ def picked(source: Node, origin: Op, channels: np.ndarray) -> Node:
     picks = np.zeros((channels.size, 3), int)
     picks[:, 0] = channels.ravel()
     return copied(source, origin, picks, stride=1)
+
+
+@functools.lru_cache(256)  # a model repeats its shuffles, and is lowered once for each fork
+def _cheapest_plan(picks_as_bytes: bytes, channels: int, stride: int) -> _Plan:
+    picks = np.frombuffer(picks_as_bytes, np.int64).reshape(-1, 3)
+    plans = (
+        _plan(picks, channels, runs, parts, stride)
+        for runs in _piece_counts(len(picks))
+        for parts in _piece_counts(channels)
+    )
+    return min(plans, key=_Plan.cost)
 
 
 def _piece_counts(length: int) -> list[int]:

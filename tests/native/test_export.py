@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import tempfile
+import tracemalloc
 
 import pytest
 import torch
@@ -239,6 +240,40 @@ def test_nothing_is_approximated(here, function, message):
     with pytest.raises(BadInput, match=rf"^1 \(.*test_export.py, line \d+\): .*{message}"):
         exported(lambda: nn.Sequential(nn.Identity(), modules.doing(function)()))
     assert not list(here.iterdir())
+
+
+def _scrambled(x):
+    return x[:, torch.randperm(x.shape[1], generator=torch.Generator().manual_seed(0))]
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "function"),
+    [
+        (85, 80, lambda x: x.flatten(2).transpose(1, 2)),  # as YOLOX's heads are flattened
+        (8192, 1, _scrambled),
+        (8192, 1, lambda x: F.conv1d(x.view(1, 1, -1), torch.ones(1, 1, 5), padding=2)),
+        (256, 1, lambda x: F.conv2d(x, torch.ones(256, 256, 1, 99), padding=(0, 49))),
+    ],
+    ids=["flattening", "scrambled channels", "ECA", "a long, thin kernel"],
+)
+def test_a_rewrite_beyond_the_limit_is_refused_without_building_it(here, channels, side, function):
+    model = modules.Net(lambda self, x: function(self.wide(x)), wide=nn.Conv2d(4, channels, 1))
+    model.last = nn.Identity()
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=r"would need a kernel of .* the limit is 33,554,432"):
+            harness.export(model=model, size=(side, side), output="net", untrained=True)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 100 << 20
+
+
+def test_a_dilation_too_wide_to_fill_is_left_to_the_forks_that_have_it(here):
+    model = nn.Sequential(nn.Conv2d(3, 128, 1), nn.Conv2d(128, 128, 3, padding=36, dilation=36))
+    done = harness.export(model=model, size=(8, 8), output="net", validate=False)
+    assert done.runs_on == ["alexeyab", "hank"]
+    assert done.weights.stat().st_size < 1 << 20
 
 
 def test_what_tracing_cannot_see_is_not_written(here):

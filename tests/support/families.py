@@ -9,9 +9,11 @@ import numpy as np
 import timm
 import torch
 import torchvision
+from torch import nn
 
 import harness
 from harness.forks.known import FORKS
+from tests.support.classifiers import IMAGENET
 from tests.support.common import ASTRONAUT
 from tests.support.seeded import photos, seeded
 
@@ -23,7 +25,7 @@ class Attempt:
     result: str
     detail: str  # the forks that run it, or why nothing was written
     export: object = None
-    model: object = None
+    model: object = None  # with its input scaling
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,31 @@ class Family:
             return timm.create_model(self.member, **self.options)
         return torchvision.models.get_model(self.member, **self.options)
 
+    @property
+    def shape(self):
+        return 3, self.side, self.side
+
+    @property
+    def scaling(self):
+        """What its training code does to an image."""
+        record = vars(timm.get_pretrained_cfg(self.member)) if self.library == "timm" else IMAGENET
+        return {"mean": record["mean"], "std": record["std"]}
+
+    def with_scaling(self, model):
+        return nn.Sequential(torchvision.transforms.Normalize(**self.scaling), model)
+
     def attempt(self, folder):
-        model = seeded(self.build, (3, self.side, self.side))
+        whole = seeded(lambda: self.with_scaling(self.build()), self.shape)
         options = {"size": (self.side, self.side), "images": ASTRONAUT, "engine": "auto"}
+        options |= self.scaling
         try:
-            done = harness.export(model=model, output=Path(folder, "net"), **options)
+            done = harness.export(model=whole[1], output=Path(folder, "net"), **options)
         except harness.BadInput as refusal:
             return Attempt(REFUSED, obstacle(refusal))
         if not done:
             return Attempt(FAILED, done.result.cause)
         forks = ", ".join(name for name in FORKS if name in done.runs_on)
-        return Attempt(VALIDATED if done.result else UNVALIDATED, forks, done, model)
+        return Attempt(VALIDATED if done.result else UNVALIDATED, forks, done, whole)
 
     def row(self, attempt):
         member = f"{self.library} `{self.member}`"
@@ -83,7 +99,7 @@ def assert_files_compute(model, export, shape):
     expected, found = both_outputs(model, export, shape)
     # Against what the image changes, so that a large constant output cannot hide an error.
     variation = np.abs(expected[0] - expected[1]).max()
-    assert np.abs(found - expected).max() < 2e-3 * variation
+    assert np.abs(found - expected).max() < 1e-3 * variation
 
 
 def _torchvision(name, member, side=64, **options):

@@ -4,6 +4,8 @@ import contextlib
 import math
 import tempfile
 
+import cv2
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -120,6 +122,22 @@ def test_bilinear_upsampling(factor, size):
 def test_any_adaptive_average_before_a_linear_layer(here, size):
     pools = nn.MaxPool2d(2), nn.AdaptiveAvgPool2d((7, 4))
     exported(*pools, nn.Flatten(), nn.Linear(12 * 28, 9), size=size)
+
+
+def test_a_map_flattened_channels_last_only_permutes_the_linear_layer(here):
+    flatten = Doing(lambda x: x.permute(0, 2, 3, 1).flatten(1))
+    done, _ = exported(flatten, nn.Linear(48 * 20 * 14, 5), channels=48)
+    assert len(read_network(done.cfg).layers) == 2
+
+
+def test_opencv_is_not_claimed_for_a_depthwise_kernel_on_one_row(here):
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3, padding=1, groups=8))
+    low = harness.export(model=model, size=(5, 1), output="low", validate=False)
+    assert "opencv" not in low.runs_on
+    net = cv2.dnn.readNetFromDarknet(str(low.cfg), str(low.weights))
+    net.setInput(np.ones((1, 3, 1, 5), np.float32))
+    assert not np.allclose(net.forward(), model(torch.ones(1, 3, 1, 5)).detach(), atol=1e-3)
+    passed(harness.export(model=model, size=(5, 2), output="net", engine="opencv"))
 
 
 def _shuffle(x, groups=2):

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from harness.formats.params import Params
-from harness.tracing import graph, upsampling
+from harness.tracing import graph, movement, upsampling
 from harness.tracing.borders import convolution_with_border
 from harness.tracing.graph import Node
 from harness.tracing.handlers.lowering import Lowering, as_shape
@@ -93,8 +93,22 @@ def linear(low: Lowering, op: Op, value: Value) -> Node | None:
     bias = a["self"].flatten() if op.name == "addmm" else None
     params = low.params(kernel=a["mat2"].t(), bias=bias)
     node = Node("connected", [low.node(x)], as_shape(value.shape), op, params=params)
+    _absorb_flattening(low, x, node, params)
     _absorb_average(node, params)
     return node
+
+
+def _absorb_flattening(low: Lowering, x: Value, node: Node, params: Params) -> None:
+    """A map that is flattened in another order, as in models from Keras, permutes the weights."""
+    flat = node.sources[0]
+    source = low.nodes[movement.root(x)]
+    if flat is source or flat.moved is None or (low.literal and flat.kind != "foreign"):
+        return
+    order = np.argsort(flat.moved.ravel())
+    if np.array_equal(flat.moved.ravel()[order], np.arange(math.prod(source.shape))):
+        params.arrays["kernel"] = params.arrays["kernel"].take(order, axis=1)
+        node.sources = [source]
+        node.altered = True
 
 
 def _absorb_average(node: Node, params: Params) -> None:
