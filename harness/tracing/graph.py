@@ -184,14 +184,6 @@ def ones_like(source: Node, origin: Op) -> Node:
     return made_up(source, origin, np.zeros((1, source.shape[0], 1, 1)), 1.0)
 
 
-def make_convolution(node: Node) -> None:
-    """Turn a connected layer on one cell into a convolution, whose output OpenCV sees as a map."""
-    if node.kind == "connected" and node.params and node.sources[0].shape[1:] == (1, 1):
-        node.params.arrays["kernel"] = node.params.arrays["kernel"][:, :, None, None]
-        node.kind = "convolutional"
-        node.options |= convolution(node.sources[0], node.origin, node.params).options
-
-
 def rescale(node: Node, gain: Any, offset: Any) -> None:
     """Make a node with no activation output gain · y + offset."""
     assert node.params

@@ -21,8 +21,8 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
     nodes = graph.in_order(ends)
     gates = set(graph.in_order([n.sources[0] for n in nodes if n.kind == "scale_channels"]))
     for old in nodes:
-        if old in gates:
-            graph.make_convolution(old)
+        if old in gates and old.kind == "connected" and old.sources[0].shape[1:] == (1, 1):
+            _make_convolution(old)
         old.sources = [now[source] for source in old.sources]
         tap = old.tap
         activator = old.activator
@@ -35,6 +35,14 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
         now[old] = _activated(node, fork, **activation) if activation else node
         now[old].tap = tap
     return [now[end] for end in ends]
+
+
+def _make_convolution(node: Node) -> None:
+    """OpenCV cannot multiply an image by a connected layer's output."""
+    assert node.params
+    node.params.arrays["kernel"] = node.params.arrays["kernel"][:, :, None, None]
+    node.kind = "convolutional"
+    node.options |= graph.convolution(node.sources[0], node.origin, node.params).options
 
 
 def _layer(node: Node, fork: str) -> Node:

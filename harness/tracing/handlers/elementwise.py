@@ -5,7 +5,6 @@ import math
 import numpy as np
 import torch
 
-from harness.formats.kinds import ACTIVATIONS, ALL
 from harness.tracing import graph, idioms
 from harness.tracing.graph import Node
 from harness.tracing.handlers.lowering import Lowering
@@ -21,8 +20,6 @@ def activation(low: Lowering, op: Op, value: Value) -> Node | None:
     node = low.open(op.inputs[0])
     if not node or not (node.params or node.kind == "shortcut"):
         node = graph.affine(low.node(op.inputs[0]), op)
-    if ACTIVATIONS.get(options["activation"]) != ALL and not low.literal:
-        graph.make_convolution(node)  # since more layers will follow, to compute the activation
     node.options |= options
     node.activator = op
     return node
