@@ -6,7 +6,7 @@ import pytest
 import timm
 import torchvision
 from torch import nn
-from ultralytics.nn.tasks import DetectionModel
+from ultralytics.nn.tasks import DetectionModel, RTDETRDetectionModel
 
 import harness
 from harness import BadInput
@@ -30,13 +30,14 @@ def refusal(model, side=64):
 
 
 def yolo(name):
-    return DetectionModel(f"{name}.yaml", verbose=False)
+    kind = RTDETRDetectionModel if name.startswith("rtdetr") else DetectionModel
+    return kind(f"{name}.yaml", verbose=False)
 
 
-@pytest.mark.parametrize("name", ["yolov10n", "yolo11n", "yolo12n", "yolo26n"])
+@pytest.mark.parametrize("name", ["yolov10n", "yolo11n", "yolo12n", "yolo26n", "rtdetr-l"])
 def test_a_later_yolo_is_refused_for_its_attention(here, name):
     message = refusal(yolo(name))
-    assert re.match(r"model\.\d+\..*attn.*equivalent of attention.*works is YOLOv8", message)
+    assert re.match(r"model\.\d+\..*equivalent of attention.*works is YOLOv8", message)
     assert not list(here.iterdir())
 
 
