@@ -171,13 +171,12 @@ def _forecast(
         return forecast()
     from harness.verify.other_forks import (
         LONE_FILE_TOLERANCE,
+        add_norm_faults,
         exponents_on_photographs,
-        norm_faults,
     )
 
     found = forecast(exponents_on_photographs(net, params))
-    for fork, fault in norm_faults(net, params, params, found.forks, LONE_FILE_TOLERANCE).items():
-        found.obstacles[fork].append(fault)
+    add_norm_faults(found, net, params, params, LONE_FILE_TOLERANCE)
     return found
 
 

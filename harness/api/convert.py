@@ -31,7 +31,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.untrained import refuse_untrained
 from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
-from harness.verify.other_forks import exponents_on_photographs, norm_faults
+from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
 from harness.verify.rehearse import rehearse
 
 
@@ -132,8 +132,7 @@ def _to_weights(
     found = portability(net, names.deployed, exponents_on_photographs(net, source.params))
     if verbatim:
         written = {x.index: Params(stored(x, source.params[x.index], True)) for x in net.weighted}
-        for fork, fault in norm_faults(net, written, source.params, found.forks, TOLERANCE).items():
-            found.obstacles[fork].append(fault)
+        add_norm_faults(found, net, written, source.params, TOLERANCE)
     claims = [names.claim] if names.labels or net.heads else []
     if found.forks:
         claims.append(fit_claim(replace(source, net=net), found.forks[0], found.forks, None))

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +19,10 @@ from harness.checkpoint.statistics import (
     significance,
 )
 from harness.console import listed
-from harness.formats.layer import IMAGE, Layer
+from harness.formats.layer import IMAGE, Layer, Shape
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
-from harness.images import find_images, fit, to_input
+from harness.images import STRETCH, find_images, fit, to_input
 
 IMAGES = 5
 PATIENCE = 6  # searches that may come to nothing
@@ -73,20 +74,25 @@ def audit(
         return Audit(State.CANNOT_TELL, "batch-norm statistics are missing or untrained")
     net = smaller(net)
 
-    def run(paths: Sequence[Path]) -> Audit:
-        bench = Bench(net, params, prepare(image_batch(paths, net)))
+    def run(batch: np.ndarray) -> Audit:
+        bench = Bench(net, params, prepare(batch))
         _search(bench)
         return _verdict(bench, params)
 
-    photographs = find_images([])
-    first = run(photographs)
-    if first.state == State.CONFIRMED or not images or list(images) == photographs:
+    first = run(photograph_batch(net.shape))
+    if first.state == State.CONFIRMED or not images or list(images) == find_images([]):
         return first
-    return min(first, run(images), key=_mean_misfit)
+    return min(first, run(_image_batch(images, net.shape)), key=_mean_misfit)
 
 
-def image_batch(paths: Sequence[Path], net: Network) -> np.ndarray:
-    return np.vstack([to_input(fit(path, net.shape, "stretch")[0]) for path in paths[:IMAGES]])
+@lru_cache(maxsize=1)
+def photograph_batch(shape: Shape) -> np.ndarray:
+    """The shipped photographs. Every caller gets the same array, so none may write to it."""
+    return _image_batch(find_images([]), shape)
+
+
+def _image_batch(paths: Sequence[Path], shape: Shape) -> np.ndarray:
+    return np.vstack([to_input(fit(path, shape, STRETCH)[0]) for path in paths[:IMAGES]])
 
 
 def _mean_misfit(result: Audit) -> float:

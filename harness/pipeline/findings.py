@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from harness.causes import Difference
 from harness.engines.job import Description
@@ -45,10 +46,15 @@ class Findings:
             return self.request.target
         if self.engine and self.request.engine and self.request.engine.names_a_fork:
             return self.engine.fork
-        forks = self.forecast().forks
+        forks = self._able_forks
         if self.engine and self.engine.fork in forks:
             return self.engine.fork
         return forks[0] if forks else ORIGINAL
+
+    @cached_property
+    def _able_forks(self) -> list[Fork]:
+        """Whatever values the weights hold. First asked for once `deployment` is final."""
+        return self.forecast().forks
 
     def forecast(
         self, net: Network | None = None, exponents: Mapping[int, float] | None = None

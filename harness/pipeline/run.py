@@ -2,29 +2,24 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
-from harness.causes import Difference
 from harness.engines.choice import Unsupported, choose_engine, named_engine
 from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Engine, Job
 from harness.engines.settings import Settings
 from harness.errors import EngineError
-from harness.forks.builds import EXP_SIGNS
 from harness.formats.outputs import guard, weights_output
-from harness.formats.params import Params
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
 from harness.images.loaders import loader_notes
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
 from harness.pipeline.fit import fit_of
+from harness.pipeline.prediction import deployment_problem, predict_forks
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.verify.diagnose import as_engine_reads
-from harness.verify.other_forks import LONE_FILE_TOLERANCE, exponents_on_photographs, norm_faults
-from harness.verify.own_build import overflows
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
 from harness.verify.staging import stage_images
@@ -57,7 +52,8 @@ def run(request: Request) -> Result:
         else:
             _rehearse(findings)
         if not findings.problem:
-            _predict_other_forks(findings, file, own)
+            findings.portability = predict_forks(findings, file)
+            findings.problem = deployment_problem(findings, findings.portability, own)
         findings.files = files.result()
         if deployment.bundle and not findings.problem:
             deployment.bundle.write(lambda kept: kept.write(file.bytes.data), file.size)
@@ -130,43 +126,3 @@ def _rehearse(findings: Findings) -> None:
     source = findings.reference.source
     source.require_agreement()
     rehearse(source)
-
-
-def _predict_other_forks(findings: Findings, file: WeightsFile, own: Engine | None) -> None:
-    """Now that the weights are known to be right, see what their values do to each fork."""
-    request, reference, engine = findings.request, findings.reference, findings.engine
-    source, net = reference.source, findings.deployment.net
-    exponents = exponents_on_photographs(net, source.params)
-    for index, value in findings.judgement.exponents.items() if findings.judgement else ():
-        exponents[index] = max(value, exponents[index])
-    found = findings.forecast(exponents=exponents)
-    if request.weights or request.verbatim:  # our default file suits every formula
-        forks, tolerance = found.forks, request.tolerance
-        if reference.is_weights_alone:
-            tolerance = max(tolerance, LONE_FILE_TOLERANCE)
-        elif engine and not engine.cuda:
-            forks = [fork for fork in forks if fork != engine.fork]
-        written = {layer.index: Params(file.arrays(layer)) for layer in net.weighted}
-        for fork, fault in norm_faults(net, written, source.params, forks, tolerance).items():
-            found.obstacles[fork].append(fault)
-    findings.portability = found
-    if own and findings.judgement and not findings.judgement.errors:
-        findings.notes += [
-            f"This build gave no layers, so these images may have missed a fault: {fault.message}"
-            for fault in found.obstacles[own.about.fork]
-            if net.layers[fault.layer or 0].kind == "maxpool"
-        ]
-
-    def has_fault(fault: Difference) -> bool:
-        """A wrong pool shows in any image's layers. An overflow may need other images."""
-        activation = net.layers[fault.layer or 0].options.get("activation")
-        return activation in EXP_SIGNS and tried(activation)
-
-    @cache
-    def tried(activation: str) -> bool:
-        assert own and request.engine
-        return overflows(own, activation, request.engine.timeout)
-
-    findings.problem = first_obstacle(
-        found, net, request.target, own.about if own else None, has_fault
-    )

@@ -7,6 +7,7 @@ import torch
 from harness.causes import Cause, Difference
 from harness.forks.builds import observed_layers
 from harness.forks.fork import Fork
+from harness.forks.portability import Portability
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
 from harness.images import STRETCH, find_images, fit, photograph, to_input
@@ -33,15 +34,31 @@ def exponents_on_photographs(net: Network, params: Mapping[int, Params]) -> dict
     return side.exponents
 
 
+def add_norm_faults(
+    found: Portability,
+    net: Network,
+    written: Mapping[int, Params],
+    meant: Mapping[int, Params],
+    tolerance: float,
+    proven: Fork | None = None,
+) -> None:
+    """Leave out the forks whose batch-norm formula takes `written` away from what was `meant`.
+
+    `proven` is a fork whose CPU code has just run these arrays, and so needs no prediction.
+    """
+    forks = [fork for fork in found.forks if fork != proven]
+    for fork, fault in _norm_faults(net, written, meant, forks, tolerance).items():
+        found.obstacles[fork].append(fault)
+
+
 @torch.no_grad()
-def norm_faults(
+def _norm_faults(
     net: Network,
     written: Mapping[int, Params],
     meant: Mapping[int, Params],
     forks: Sequence[Fork],
     tolerance: float,
 ) -> dict[Fork, Difference]:
-    """The forks whose batch-norm formula takes the `written` arrays away from what was `meant`."""
     variances = [p.arrays["variance"].min() for p in written.values() if p.normalised]
     if min(variances, default=_SAFE_VARIANCE) >= _SAFE_VARIANCE:
         return {}

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.audit import image_batch
+from harness.checkpoint.audit import photograph_batch
 from harness.checkpoint.damping import Evidence, evidence_for
 from harness.checkpoint.statistics import Bench
 from harness.console import listed
@@ -16,7 +16,6 @@ from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
-from harness.images import find_images
 from harness.reference.module import Darknet
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.records.pickled import pickled_eps
@@ -191,7 +190,7 @@ def score_shift(net: Network, params: Mapping[int, Params], eps: float, scaling:
     net = smaller(net)
     before = Darknet(net, params)
     after = Darknet(net, _with_eps(params, eps))
-    images = torch.from_numpy(scaling.apply(image_batch(find_images([]), net))).split(1)
+    images = torch.from_numpy(scaling.apply(photograph_batch(net.shape))).split(1)
     return max(float(np.abs(_scores(before, x) - _scores(after, x)).max()) for x in images)
 
 

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.audit import image_batch
+from harness.checkpoint.audit import photograph_batch
 from harness.checkpoint.statistics import MAX_SHIFT, has_statistics, live_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import smaller
-from harness.images import find_images
 from harness.reference.module import Darknet
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -30,7 +29,7 @@ class EarlyLayers:
 
     def __post_init__(self) -> None:
         net = smaller(self.source.net)
-        self.photographs = image_batch(find_images([]), net)
+        self.photographs = photograph_batch(net.shape)
         self.blocks = Darknet(net, self.source.params).blocks[:_EARLY]
 
     def _linear_outputs(self, scaling: Scaling) -> Iterator[tuple[Layer, Tensor]]:

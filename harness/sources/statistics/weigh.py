@@ -1,9 +1,8 @@
 """Settle the order, the wiring, the epsilon and the input scaling by the batch norms."""
 
-from harness.checkpoint.audit import State, audit, image_batch
+from harness.checkpoint.audit import State, audit, photograph_batch
 from harness.checkpoint.statistics import Bench
 from harness.formats.network import smaller
-from harness.images import find_images
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -31,4 +30,4 @@ def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -
 def _bench(source: Source, lacking: Scaling) -> Bench:
     """For a network that the audit did not run, since it has no statistics."""
     net = smaller(source.net)
-    return Bench(net, source.params, lacking.apply(image_batch(find_images([]), net)))
+    return Bench(net, source.params, lacking.apply(photograph_batch(net.shape)))
