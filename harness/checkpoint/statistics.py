@@ -44,14 +44,15 @@ class Fit:
 
 @dataclass(frozen=True)
 class Change:
-    """Other tensors, or other inputs, for some layers."""
+    """Other tensors, inputs or outputs for some layers."""
 
     params: dict[int, Params] = field(default_factory=dict)
     sources: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    outputs: dict[int, Tensor] = field(default_factory=dict)  # can be attempted, but not adopted
 
     @property
     def layers(self) -> list[int]:
-        return [*self.params, *self.sources]
+        return [*self.params, *self.sources, *self.outputs]
 
 
 def significance(worse: np.ndarray, better: np.ndarray) -> float:
@@ -133,9 +134,11 @@ class Bench:
         self, layers: Iterable[Layer], change: Change
     ) -> tuple[dict[int, Tensor], dict[int, Fit]]:
         all_params = self.params | change.params
-        outputs: dict[int, Tensor] = {}
+        outputs = dict(change.outputs)
         fits: dict[int, Fit] = {}
         for layer in layers:
+            if layer.index in change.outputs:
+                continue
             sources = change.sources.get(layer.index, self.sources(layer))
             inputs = [outputs[i] if i in outputs else self.outputs[i] for i in sources]
             params = all_params.get(layer.options.get("owner", layer.index))

@@ -64,7 +64,7 @@ def _are_equal(a: Params, b: Params) -> bool:
     return all(np.array_equal(a.arrays[name], b.arrays[name]) for name in smallest_first)
 
 
-def _clearly_worse(there: np.ndarray, here: np.ndarray) -> bool:
+def clearly_worse(there: np.ndarray, here: np.ndarray) -> bool:
     """For each filter's error in the other place, and in its own."""
     if here.mean() > USABLE or there.mean() < CONTRAST * here.mean() + MARGIN:
         return False
@@ -72,9 +72,9 @@ def _clearly_worse(there: np.ndarray, here: np.ndarray) -> bool:
 
 
 def _spoils(layers: list[Errors]) -> bool:
-    if any(_clearly_worse(here, there) for there, here in layers):
+    if any(clearly_worse(here, there) for there, here in layers):
         return False
-    return any(_clearly_worse(there, here) for there, here in layers)
+    return any(clearly_worse(there, here) for there, here in layers)
 
 
 def _does_not_improve(layers: list[Errors]) -> bool:
@@ -94,9 +94,9 @@ class _Judge:
         if self._has_means(a) and self._has_means(b):
             here = np.hstack([self._mean_errors(a, a), self._mean_errors(b, b)])
             there = np.hstack([self._mean_errors(a, b), self._mean_errors(b, a)])
-            if _clearly_worse(there, here):
+            if clearly_worse(there, here):
                 return True
-            if _clearly_worse(here, there):
+            if clearly_worse(here, there):
                 return False
         alone, *branches = self._swaps(a, b)
         if not _spoils(self._compared(alone)):

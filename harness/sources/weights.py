@@ -15,7 +15,7 @@ from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.heads import misordered_heads, untrained_heads
 from harness.sources.statistics.input_range import weigh_input_range
-from harness.sources.statistics.order import weigh_order
+from harness.sources.statistics.order import weigh_head_inputs, weigh_order
 
 
 def _from_hwio(a: Arrays) -> Arrays:
@@ -57,6 +57,8 @@ def from_weights(
     weigh_order(source, request, found)
     if source.audit != State.WRONG:
         weigh_input_range(source, request, Scaling.stated(request, net.shape[0]), may_ask=False)
+        if found.bench:
+            weigh_head_inputs(source, request, found.bench)
     if found.bench and source.audit == State.CONFIRMED and not trust_cfg:
         source.differences += untrained_heads(net, found.bench, str(file.path))
         source.differences += misordered_heads(net, found.bench, fits=True)

@@ -20,7 +20,7 @@ from harness.formats.params import Params
 from harness.formats.weights import WeightsFile, write_weights
 from harness.report.text import text
 from harness.sample.model import ShapesYolo
-from harness.verify.own_build import overflows
+from harness.verify.own_build import fails, trial_for
 from tests.support import detectors
 from tests.support.common import (
     CFG,
@@ -74,9 +74,11 @@ def test_adapt_predicts_an_overflow(here, activation, bias):
 
 def test_a_build_is_tried_for_an_overflow(here):
     cfg, _ = overflowing("elu", 100)
-    engine = choose_engine(Settings(engine="native"), read_network(cfg))
-    assert not overflows(engine, "elu", 60)
-    assert overflows(engine, "swish", 60)  # the original has none, so it must not pass the trial
+    net = read_network(cfg)
+    engine = choose_engine(Settings(engine="native"), net)
+    assert not fails(engine, trial_for(net.layers[0]), 60)
+    swish = read_network(overflowing("swish", -100)[0]).layers[0]
+    assert fails(engine, trial_for(swish), 60)  # the original has none, so it must not pass
 
 
 def test_a_partial_file_is_not_claimed_for_hank(here):
@@ -189,7 +191,7 @@ def test_a_concatenation_before_a_head_is_not_called_audited(here):
     cfg = cfg_file(f"{body}[route] layers=0,1 [convolutional] filters=4 size=1 activation=linear")
     claims = {claim.fact: claim for claim in converting(seeded_checkpoint(cfg, here), cfg).assumed}
     assert claims["wiring"].basis == "given"
-    assert "no batch norm follows layers 2" in claims["wiring"].detail
+    assert "unproven: the order of the inputs of layer 2 [route]" in claims["wiring"].detail
 
 
 def test_edited_names_are_not_replaced(here):

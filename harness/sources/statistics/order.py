@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import Audit, State
 from harness.checkpoint.mapping import read_mapping
-from harness.checkpoint.statistics import has_statistics
+from harness.checkpoint.statistics import Bench
 from harness.checkpoint.twins import twin_groups, undecided_twins
 from harness.checkpoint.units import HEAD
 from harness.console import listed
@@ -18,6 +19,8 @@ from harness.formats.params import Params
 from harness.sources.records.code_bases import declaring_in_order
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
+from harness.sources.statistics.head_inputs import reversed_routes, routes_into_heads
+from harness.sources.statistics.reorg import reorgs, weigh_reorgs
 
 _YAML_LAYER = re.compile(r"model\.\d+\.conv\.weight")  # a plain Conv in a YOLOv5 or YOLOv7 yaml
 
@@ -27,10 +30,13 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
     repairable = audit.moved.keys() <= set(source.movable)
     if repairable:
         source.params.update(audit.moved)
+    misfits = weigh_reorgs(source, request, audit.bench)
+    source.differences += misfits  # first, since they may be why the audit objects
     problem = _objection(source, request, audit, repairable)
     if problem:
-        source.audit = State.WRONG
         source.differences.append(problem)
+    if problem or misfits:
+        source.audit = State.WRONG
         return
     if source.checkpoint and not source.binding:
         _settle_twins(source, request, audit)
@@ -39,27 +45,56 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
         source.notes.append(f"The batch-norm statistics show another order: {_moves(audit)}.")
     if source.audit != State.CANNOT_TELL:
         source.notes.append(f"Audit: {audit.state}; {audit.message}.")
-        if untested := _untested_routes(source):
-            detail = f"as the cfg says, since no batch norm follows layers {listed(untested)}"
-            source.claim(Fact.WIRING, Basis.GIVEN, detail)
-        else:
-            source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
     elif audit.state == State.WRONG:
         source.notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.miswired}.")
     elif audit.bench or not source.binding:
         source.notes.append(f"Audit: cannot confirm the wiring, because {audit.message}.")
+    _claim_wiring(source, None if source.audit == State.CANNOT_TELL else audit.bench)
 
 
-def _untested_routes(source: Source) -> list[int]:
+def weigh_head_inputs(source: Source, request: SourceRequest, bench: Bench) -> None:
+    """A head's weights are weaker evidence than a batch norm, so the user may overrule them."""
+    routes = reversed_routes(source.net, bench)
+    if not routes:
+        return
+    found = _reversed(source, routes, "the weights of the head that follows")
+    if request.trust_cfg:
+        source.notes.append(f"--trust-cfg overrode this: {found.message}")
+        return
+    fix = f"{found.fix} If the weights mislead, --trust-cfg overrides them."
+    source.differences.append(replace(found, fix=fix))
+
+
+def _claim_wiring(source: Source, fitting: Bench | None) -> None:
+    """Name each layer that no batch norm vouches for. `fitting` is the bench, if they all fit."""
+    if fitting:
+        routes = _untested_routes(fitting)
+    else:
+        routes = [route for route, _ in routes_into_heads(source.net)]
+    doubts = [
+        f"the order of the inputs of {route} at line {route.line('layers')}, which no batch norm "
+        "follows"
+        for route in routes
+    ]
+    doubts += [
+        f"the order of the pixels in {layer} at line {layer.line()}" for layer in reorgs(source.net)
+    ]
+    if doubts:
+        how = "unproven" if fitting else "all unproven, including"
+        source.claim(Fact.WIRING, Basis.GIVEN, f"as the cfg says; {how}: {'; '.join(doubts)}")
+    elif fitting:
+        source.claim(Fact.WIRING, Basis.READ, "the batch-norm statistics fit it")
+
+
+def _untested_routes(bench: Bench) -> list[Layer]:
     """The concatenations whose order no later batch norm could show."""
-    net = source.net
     heard: set[int] = set()
-    for layer in reversed(net.layers):
-        params = source.params.get(layer.index)
-        if layer.index in heard or (params and has_statistics(params)):
+    for layer in reversed(bench.net.layers):
+        is_measured = layer.index in bench.fits and bench.params[layer.index].normalised
+        if is_measured or layer.index in heard:
             heard.update(layer.sources)
-    routes = [x.index for x in net.layers if x.kind == "route" and len(x.sources) > 1]
-    return [index for index in routes if index not in heard]
+    routes = [x for x in bench.net.layers if x.kind == "route" and len(x.sources) > 1]
+    return [route for route in routes if route.index not in heard]
 
 
 def _objection(
@@ -67,7 +102,7 @@ def _objection(
 ) -> Difference | None:
     rewired = [source.net.layers[index] for index in audit.rewired]
     if routes := [x for x in rewired if audit.rewired[x.index] == x.sources[::-1]]:
-        return _reversed(source, routes)
+        return _reversed(source, routes, "the batch-norm statistics")
     if not repairable:
         return _swapped(source, request, audit)
     if request.trust_cfg:
@@ -105,10 +140,10 @@ def _swapped(source: Source, request: SourceRequest, audit: Audit) -> Difference
     return Difference(Cause.LAYERS_SWAPPED, first.index, message, fix)
 
 
-def _reversed(source: Source, routes: list[Layer]) -> Difference:
+def _reversed(source: Source, routes: list[Layer], evidence: str) -> Difference:
     first = routes[0]
     message = (
-        f"{first.place('layers')}: the batch-norm statistics show that in training these layers "
+        f"{first.place('layers')}: {evidence} show that in training these layers "
         "were joined in the opposite order."
     )
     if source.binding:  # the kernels follow the model, so an edit of the cfg would change nothing

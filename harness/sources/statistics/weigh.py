@@ -7,9 +7,10 @@ from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.epsilon import assume_eps, weigh_eps
+from harness.sources.statistics.head_inputs import routes_into_heads
 from harness.sources.statistics.heads import misordered_heads
 from harness.sources.statistics.input_range import weigh_input_range
-from harness.sources.statistics.order import weigh_order
+from harness.sources.statistics.order import weigh_head_inputs, weigh_order
 
 
 def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -> None:
@@ -17,12 +18,22 @@ def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -
     assumed = assume_eps(source, request)
     found = audit(source.net, source.params, request.images, lacking.apply)
     weigh_order(source, request, found)
-    if source.audit != State.WRONG:  # or the statistics are not those of this network
-        weigh_input_range(source, request, lacking)
-        weigh_eps(source, request, assumed, found.bench, lacking)
+    if source.audit == State.WRONG:  # the statistics are not those of this network
+        return
+    weigh_input_range(source, request, lacking)
+    weigh_eps(source, request, assumed, found.bench, lacking)
+    _weigh_heads(source, request, found.bench, lacking)
+
+
+def _weigh_heads(
+    source: Source, request: SourceRequest, bench: Bench | None, lacking: Scaling
+) -> None:
+    if any(routes_into_heads(source.net)):
+        bench = bench or _bench(source, lacking)
+        weigh_head_inputs(source, request, bench)
     is_measured = source.binding and source.binding.decoder
-    if source.net.heads and source.audit != State.WRONG and not (is_measured or request.trust_cfg):
-        bench = found.bench or _bench(source, lacking)
+    if source.net.heads and not (is_measured or request.trust_cfg):
+        bench = bench or _bench(source, lacking)
         fits = source.audit in (State.CONFIRMED, State.REPAIRED)
         source.differences += misordered_heads(source.net, bench, fits)
 
