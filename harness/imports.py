@@ -1,14 +1,17 @@
 """Import the user's code for the length of one call, so that the next call starts afresh."""
 
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
+from weakref import WeakSet
 
 _NEVER_REPLACED = ("harness", "__main__")
+_TEMPORARY: WeakSet[ModuleType] = WeakSet()  # installed, and yet to be forgotten
 
 
 @contextmanager
@@ -27,22 +30,43 @@ def temporary_imports() -> Iterator[None]:
         added |= {os.path.abspath(folder) for folder in sys.path if folder not in path}
         for name, module in _top_level_modules():
             is_new = modules.get(name) is not module
-            if is_new and added & _folders(module.__spec__) and not _is_installed(module):
+            is_local = added & _folders(module.__spec__) and not _is_installed(module)
+            if is_new and (is_local or module in _TEMPORARY):
                 _forget(name)
         sys.path[:] = path
         sys.modules.update(modules)
 
 
+def forget_afterwards(package: str) -> None:
+    """Have `temporary_imports` forget this installed package too, if it is imported."""
+    if package in sys.modules:
+        _TEMPORARY.add(sys.modules[package])
+
+
 def import_from_working_folder(name: str) -> ModuleType:
+    """Call this inside `temporary_imports`."""
+    put_first(os.getcwd())
+    return importlib.import_module(name)
+
+
+def put_first(folder: str, over_installed: bool = False) -> None:
     """Call this inside `temporary_imports`. The folder's modules hide others of the same name."""
-    folder = os.getcwd()
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
-    for other, module in _top_level_modules():
-        is_foreign = folder not in _folders(module.__spec__) and not _is_installed(module)
-        if is_foreign and PathFinder.find_spec(other, [folder]):
-            _forget(other)
-    return importlib.import_module(name)
+    for name, module in _top_level_modules():
+        if folder in _folders(module.__spec__) or name in sys.stdlib_module_names:
+            continue
+        own = PathFinder.find_spec(name, [folder])
+        # A plain folder, such as docker/, has no origin, and never hides an installed package.
+        if own and (not _is_installed(module) or (over_installed and own.origin)):
+            _forget(name)
+
+
+def found_in(package: str) -> set[str]:
+    """The entries of the path that importing this top-level name would take it from."""
+    if package in sys.modules:
+        return _folders(getattr(sys.modules[package], "__spec__", None))
+    return _folders(importlib.util.find_spec(package))
 
 
 def _top_level_modules() -> list[tuple[str, ModuleType]]:

@@ -11,6 +11,8 @@ END = "<!-- End of the generated part. -->\n"
 
 
 def boxes(base: CodeBase) -> str:
+    if base.anchor_free:
+        return "without anchors"
     words = [{True: "as in YOLOv5", False: "as in YOLOv3", None: "follows `new_coords`"}[base.v5]]
     if base.scale is None:
         words.append("follows `scale_x_y`")

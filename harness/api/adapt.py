@@ -66,6 +66,7 @@ def adapt(
     seed: int = 0,
     mapping: StrPath | None = None,
     model: "ModelSource | None" = None,
+    code: StrPath | None = None,
     entry: str | None = None,
     bn_eps: float | None = None,
     trust_cfg: bool = False,
@@ -93,8 +94,8 @@ def adapt(
         target: The fork that will train the files: pjreddie, alexeyab or hank.
         seed: For all that is random.
 
-    These say how to read a checkpoint, as for `check`: `mapping`, `model`, `entry`, `bn_eps`,
-    `trust_cfg`, `mean`, `std` and `bgr`.
+    These say how to read a checkpoint, as for `check`: `mapping`, `model`, `code`, `entry`,
+    `bn_eps`, `trust_cfg`, `mean`, `std` and `bgr`.
     """
     net = read_network(cfg)
     _, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
@@ -108,6 +109,7 @@ def adapt(
     reading = {
         "mapping": mapping,
         "model": model,
+        "code": code,
         "entry": entry,
         "bn_eps": bn_eps,
         "trust_cfg": trust_cfg or None,

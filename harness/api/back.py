@@ -31,7 +31,7 @@ def write_checkpoint(
     verbatim: bool,
 ) -> list[str]:
     """The key names come from the request's model or template. Returns notes for the user."""
-    if request.model is None:
+    if not request.names_a_module:
         scaling = {"mean": request.mean, "std": request.std, "bgr": request.bgr or None}
         inapplicable("the way back cannot take them out of the first layer again", **scaling)
     if request.checkpoint or request.model is not None:

@@ -34,6 +34,7 @@ def check(
     target: str | None = None,
     mapping: StrPath | None = None,
     model: ModelSource | None = None,
+    code: StrPath | None = None,
     entry: str | None = None,
     bn_eps: float | None = None,
     trust_cfg: bool = False,
@@ -71,7 +72,8 @@ def check(
         names: The names file that will be deployed.
         target: The fork that must run the files: pjreddie, alexeyab, hank or opencv.
         mapping: A JSON file that places the checkpoint's modules in layers.
-        model: Your module, a function that returns it, or "MODULE:FACTORY".
+        model: Your module, a function that returns it, or "MODULE:FACTORY(ARGUMENTS)".
+        code: In place of `model`, the folder of the code that a pickled model was trained with.
         entry: Which model to take, from a checkpoint that holds several.
         bn_eps: The batch-norm epsilon that the model was trained with.
         trust_cfg: Believe the cfg and the options over what the checkpoint suggests.
@@ -120,6 +122,7 @@ def check(
             reference=SourceRequest(
                 checkpoint=checkpoint,
                 model=model,
+                code=code,
                 entry=entry,
                 bn_eps=bn_eps,
                 trust_cfg=trust_cfg,

@@ -13,22 +13,22 @@ from harness.console import listed
 from harness.errors import inapplicable
 from harness.facts import Claim, assumed
 from harness.files import StrPath
-from harness.forks.deploying import as_we_write_it, is_tidy, renamed, second_cfg_note
+from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.portability import portability
-from harness.formats.bundle import beside_users_cfg
 from harness.formats.fit import read_params
-from harness.formats.names import find_names
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import checkpoint_output, guard, weights_output
 from harness.formats.params import Params, initial, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
+from harness.pipeline.deployment import plan_deployment
 from harness.pipeline.fit import fit_claim
+from harness.pipeline.reference import open_reference
+from harness.pipeline.request import Request
 from harness.reference.module import Darknet
+from harness.report import Reports
 from harness.sources.basis import all_claims
-from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
-from harness.sources.untrained import refuse_untrained
 from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
@@ -56,6 +56,7 @@ def convert(
     names: StrPath | None = None,
     mapping: StrPath | None = None,
     model: ModelSource | None = None,
+    code: StrPath | None = None,
     entry: str | None = None,
     bn_eps: float | None = None,
     trust_cfg: bool = False,
@@ -73,10 +74,9 @@ def convert(
         output: A .weights file or, on the way back, a .pth or .safetensors file.
         template: On the way back, a checkpoint that supplies the key names, as `model` would.
 
-    These are as for `check`: `names`, `mapping`, `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`,
-    `std`, `bgr`, `verbatim` and `untrained`.
+    These are as for `check`: `names`, `mapping`, `model`, `code`, `entry`, `bn_eps`, `trust_cfg`,
+    `mean`, `std`, `bgr`, `verbatim` and `untrained`.
     """
-    net = read_network(cfg)
     inputs = [source, cfg, template, mapping, names]
     is_way_back = source is not None and not is_checkpoint(source)
     if source:
@@ -84,6 +84,7 @@ def convert(
     request = SourceRequest(
         checkpoint=template if is_way_back else source,
         model=model,
+        code=code,
         entry=entry,
         bn_eps=bn_eps,
         trust_cfg=trust_cfg,
@@ -92,43 +93,42 @@ def convert(
         bgr=bgr,
         mapping=mapping,
         may_add_layers=not is_way_back,
+        is_template=is_way_back,
     )
     if source and is_way_back:
         inapplicable("a checkpoint is written without them", names=names)
         guard([checkpoint_output(output)], inputs)
-        return _to_checkpoint(source, net, output, request, verbatim)
+        return _to_checkpoint(source, read_network(cfg), output, request, verbatim)
     inapplicable("it is for the way back from .weights", template=template)
     guard([weights_output(output)], inputs)
-    return _to_weights(request, net, names, output, inputs, verbatim, untrained)
+    return _to_weights(
+        Request(
+            reference=request,
+            cfg=cfg,
+            engine=None,
+            reports=Reports(),
+            names=names,
+            output=Path(output),
+            verbatim=verbatim,
+            untrained=untrained,
+        )
+    )
 
 
-def _to_weights(
-    request: SourceRequest,
-    users_net: Network,
-    names_file: StrPath | None,
-    output: StrPath,
-    inputs: list[StrPath | None],
-    verbatim: bool,
-    untrained: bool,
-) -> Conversion:
-    source = read_source(request, users_net)
-    names = find_names(source.net, names_file, source.names)
-    if names.conflict and not request.trust_cfg:
-        source.differences.append(names.conflict)
+def _to_weights(request: Request) -> Conversion:
+    reference = open_reference(request, request.reference)
+    source, names, verbatim = reference.source, reference.names, request.verbatim
     source.require_agreement()
-    if not untrained:
-        refuse_untrained(source, request)
     if source.binding:
         rehearse(source)
-    net, notes = source.net, list(source.notes)
-    needs_own_cfg = net is not users_net or not is_tidy(net, source.letterboxed)
-    if needs_own_cfg:
-        net = as_we_write_it(net, letterboxed=source.letterboxed)
-    bundle = beside_users_cfg(output, users_net.file, net.text if needs_own_cfg else None)
-    bundle.guard(inputs)
+    deployment = plan_deployment(request, reference)
+    bundle = deployment.bundle
+    assert bundle and reference.users_net
+    bundle.guard(request.inputs)
+    net = renamed(deployment.net, deployment.cfg_path)
+    notes = list(source.notes)
     if bundle.cfg:
-        net = renamed(net, str(bundle.cfg[0]))
-        notes.append(second_cfg_note(users_net, source.net, net.file))
+        notes.append(second_cfg_note(reference.users_net, source.net, net.file))
     found = portability(net, names.deployed, exponents_on_photographs(net, source.params))
     if verbatim:
         written = {x.index: Params(stored(x, source.params[x.index], True)) for x in net.weighted}
@@ -141,7 +141,7 @@ def _to_weights(
         size=len(HEADER) + 4 * net.floats,
     )
     return Conversion(
-        output=Path(output),
+        output=bundle.weights,
         cfg=Path(net.file),
         layers=list(source.params),
         runs_on=found.runs_on,

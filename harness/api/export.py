@@ -1,6 +1,5 @@
 """`export`: write a module as a cfg and weights, and prove them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,10 @@ from numpy.typing import ArrayLike
 
 from harness.api.arguments import named_fork, numbers, public
 from harness.engines.settings import settle
-from harness.errors import BadInput, inapplicable, one_of
+from harness.errors import inapplicable, one_of
 from harness.facts import Claim
 from harness.files import StrPath, with_suffixes
 from harness.formats.kinds import DARKNETS
-from harness.formats.layer import dims
 from harness.images.finding import as_paths
 from harness.pipeline.request import Request
 from harness.pipeline.run import run
@@ -24,8 +22,6 @@ from harness.sources.request import SourceRequest
 from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import UNVALIDATED, Result
-
-MAX_INPUT = 1 << 26  # values
 
 
 @dataclass
@@ -46,9 +42,9 @@ class Export:
 def export(
     checkpoint: StrPath | None = None,
     *,
-    size: tuple[int, int],
     output: StrPath,
-    channels: int = 3,
+    size: tuple[int, int] | None = None,
+    channels: int | None = None,
     target: str | None = None,
     anchors: ArrayLike | None = None,
     masks: Sequence[Sequence[int]] = (),
@@ -57,6 +53,7 @@ def export(
     names: StrPath | None = None,
     validate: bool = True,
     model: ModelSource | None = None,
+    code: StrPath | None = None,
     entry: str | None = None,
     bn_eps: float | None = None,
     trust_cfg: bool = False,
@@ -81,13 +78,13 @@ def export(
     picture: StrPath | None = None,
     summary: StrPath | None = None,
 ) -> Export:
-    """Write `model` as a cfg and weights, if an engine then agrees with it.
+    """Write a model as a cfg and weights, if an engine then agrees with it.
 
     Args:
-        checkpoint: The model's weights, unless it has them already.
-        size: The input's width and height.
+        checkpoint: A whole pickled model, or the weights for `model`.
+        size: The input's width and height. Default: what the model was trained at.
         output: The stem of the files: `output`.cfg, .weights and, if they are known, .names.
-        channels: The input's channels.
+        channels: The input's channels. Default: what its first convolution takes.
         target: The fork to write for: pjreddie, alexeyab or hank. Default: as many as possible.
         anchors: Widths and heights in pixels, as in a cfg.
         masks: For each head in the model's order, the numbers of its anchors.
@@ -96,8 +93,8 @@ def export(
         names: A file of class names. Default: the model's own.
         validate: Run the files in an engine before keeping them.
 
-    These are as for `check`: `model`, `entry`, `bn_eps`, `trust_cfg`, `mean`, `std`, `bgr`,
-    `untrained`, `images` and `tolerance`; `engine`, `cuda`, `cuda_arch`, `stock`, `source`,
+    These are as for `check`: `model`, `code`, `entry`, `bn_eps`, `trust_cfg`, `mean`, `std`,
+    `bgr`, `untrained`, `images` and `tolerance`; `engine`, `cuda`, `cuda_arch`, `stock`, `source`,
     `base_image`, `darknet`, `image` and `timeout`; `json`, `junit`, `html`, `picture` and
     `summary`.
 
@@ -108,9 +105,6 @@ def export(
     with reports.even_if_stopped():
         cfg, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
         one_of("decode", decode, ("v3", "v5"))
-        shape = int(channels), int(size[1]), int(size[0])
-        if min(shape) < 1 or math.prod(shape) > MAX_INPUT:
-            raise BadInput(f"Expected an input of 1 to {MAX_INPUT:,} values, found {dims(shape)}.")
         engine_options = {
             "engine": engine,
             "cuda": cuda,
@@ -130,6 +124,7 @@ def export(
             reference=SourceRequest(
                 checkpoint=checkpoint,
                 model=model,
+                code=code,
                 entry=entry,
                 bn_eps=bn_eps,
                 trust_cfg=trust_cfg,
@@ -139,7 +134,8 @@ def export(
             ),
             cfg=Draft(
                 file=str(cfg),
-                shape=shape,
+                size=size,
+                channels=channels,
                 target=target,
                 anchors=numbers("--anchors", anchors),
                 masks=tuple(map(tuple, masks)),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, unpickle
+from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_module, unpickle
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
@@ -45,6 +45,10 @@ class Checkpoint:
     modules: dict[str, StandIn]  # of a pickled model, by path
     top: dict[Any, Any]  # the entries at the top of the file
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_pickled_model(self) -> bool:
+        return "" in self.modules
 
     @property
     def names(self) -> list[str]:
@@ -145,7 +149,7 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple[str, str, Any]]:
     """Each tensor and module, with the entry that it belongs to and its dotted path."""
     items = attributes(thing)
-    if isinstance(thing, StandIn) and "_modules" in items:
+    if is_module(thing):
         model = key if model is None else model
         yield model, key, thing
         hidden = items.get("_non_persistent_buffers_set")

@@ -5,6 +5,8 @@ import pickle
 import re
 import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,12 @@ RESAVE = (
 class StandIn:
     """Takes the place of a class or function that a pickle names. It only keeps the state."""
 
+    pickled_as = ""  # the full name that the file has for it
+    args: tuple[Any, ...] = ()  # where the file asks for a call
+
     def __new__(cls, *args: object) -> Any:
         # Torch's loader fills only plain dicts with items.
-        is_dict = re.fullmatch(r"(?!Module|Parameter)\w*[dD]ict", cls.__name__)
+        is_dict = re.fullmatch(r"(?!Module|Parameter|.*[pP]redict)\w*[dD]ict", cls.__name__)
         return OrderedDict() if is_dict else super().__new__(cls)
 
     def __init__(self, *args: object) -> None:
@@ -43,11 +48,15 @@ def attributes(thing: object) -> dict[Any, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def is_module(thing: object) -> bool:
+    return isinstance(thing, StandIn) and "_modules" in attributes(thing)
+
+
 def small_array(thing: object, most: int, depth: int = 0) -> np.ndarray | None:
     """A tensor, a NumPy array or nested lists as floats. None for anything else or larger."""
     if isinstance(thing, StandIn):
-        thing = _numpy_array(thing)
-    if isinstance(thing, int | float):
+        thing = numpy_value(thing)
+    if isinstance(thing, int | float | np.number):
         return np.array(thing, float) if abs(thing) < 1e30 else None
     if isinstance(thing, torch.Tensor):
         is_dense = thing.layout == torch.strided and not (thing.is_meta or thing.is_nested)
@@ -65,16 +74,22 @@ def small_array(thing: object, most: int, depth: int = 0) -> np.ndarray | None:
     return np.stack(arrays) if is_regular else None
 
 
-def _numpy_array(thing: StandIn) -> np.ndarray | None:
-    """Mirrors ndarray.__setstate__, for plain numbers only."""
+def numpy_value(thing: StandIn) -> np.ndarray | np.number | None:
+    """Mirrors how NumPy unpickles an array or a scalar, for plain numbers only."""
     try:
+        if thing.pickled_as.endswith(".scalar"):
+            dtype, data = thing.args
+            return _numpy_numbers(data, dtype)[0]
         _, shape, dtype, is_fortran, data = getattr(thing, "state", ())  # type: ignore[misc]
-        if dtype.args[0] not in _NUMPY_NUMBERS or dtype.state[1] != "<":
-            return None
-        values = np.frombuffer(data, f"<{dtype.args[0]}")
-        return values.reshape(shape, order="F" if is_fortran is True else "C")
+        return _numpy_numbers(data, dtype).reshape(shape, order="F" if is_fortran is True else "C")
     except (AttributeError, LookupError, TypeError, ValueError):  # the state of something else
         return None
+
+
+def _numpy_numbers(data: bytes, dtype: Any) -> np.ndarray:
+    if dtype.args[0] not in _NUMPY_NUMBERS or dtype.state[1] != "<":
+        raise ValueError("not plain numbers")
+    return np.frombuffer(data, f"<{dtype.args[0]}")
 
 
 def _has_utf8_name(path: Path) -> bool:
@@ -112,7 +127,7 @@ def _restricted(path: Path) -> object:
     while True:
         try:
             with (
-                torch.serialization.safe_globals(stand_ins),
+                _allowing_only(stand_ins),
                 warnings.catch_warnings(action="ignore"),
                 path.open("rb") as file,
             ):
@@ -123,4 +138,17 @@ def _restricted(path: Path) -> object:
             if not refused or len(stand_ins) == MAX_CLASSES:
                 raise
             name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
-            stand_ins.append((type(name.rpartition(".")[2], (StandIn,), {}), name))
+            stand_in = type(name.rpartition(".")[2], (StandIn,), {"pickled_as": name})
+            stand_ins.append((stand_in, name))
+
+
+@contextmanager
+def _allowing_only(stand_ins: list[Any]) -> Iterator[None]:
+    """Torch would call any class that the caller or a library has registered as safe."""
+    registered = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        with torch.serialization.safe_globals(stand_ins):
+            yield
+    finally:
+        torch.serialization.add_safe_globals(registered)

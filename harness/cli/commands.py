@@ -98,8 +98,8 @@ def convert(**options: Any) -> int:
 
 @cli.command(cls=_Reporting)
 @click.argument("checkpoint", required=False)
-@click.option("--size", type=o.size, required=True, metavar="WxH", help="The input's size.")
-@click.option("--channels", type=int, help="The input's channels. Default: 3.")
+@click.option("--size", type=o.size, metavar="WxH", help="The input's size. Default: as trained.")
+@click.option("--channels", type=int, help="The input's channels. Default: the model's.")
 @o.STEM
 @o.TARGET
 @o.MODEL
@@ -114,7 +114,7 @@ def convert(**options: Any) -> int:
 @click.option("--validate/--no-validate", default=True, help="Run the export in an engine.")
 @o.RUN
 def export(**options: Any) -> int:
-    """Write an nn.Module as a cfg and weights, and validate them."""
+    """Write a pickled model or your nn.Module as a cfg and weights, and validate them."""
     done = harness.export(**_given(options))
     if done.result is None:
         _print(*done.notes)

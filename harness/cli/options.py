@@ -76,7 +76,12 @@ TARGET = click.option(
 )
 ENTRY = click.option("--entry", metavar="NAME", help="Which model, in a checkpoint with several.")
 MODEL = group(
-    click.option("--model", metavar="MODULE:FACTORY", help="Your own nn.Module."),
+    click.option(
+        "--model",
+        metavar="MODULE:FACTORY",
+        help="Your own nn.Module. FACTORY may be followed by literal arguments in brackets.",
+    ),
+    path("--code", metavar="DIR", help="The code that a pickled model was trained with."),
     ENTRY,
     click.option("--bn-eps", type=float, help="The batch-norm epsilon that it was trained with."),
     click.option(

@@ -134,8 +134,8 @@ class Findings:
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "
-                "`darknet-harness check` with the same checkpoint, --model and input options, "
-                f"--cfg {deployment.cfg_path} and --weights {self.request.output}."
+                "`darknet-harness check` with the same checkpoint, --model or --code, and input "
+                f"options, --cfg {deployment.cfg_path} and --weights {self.request.output}."
             )
         elif reference.users_net and deployment.net is not reference.users_net:
             path = deployment.cfg_path if deployment.bundle else None

@@ -1,6 +1,8 @@
 """The user's own module as a source. Its graph says which tensors belong to which layer."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -9,8 +11,10 @@ from harness.checkpoint.load import Checkpoint, load_checkpoint
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
+from harness.formats.layer import Shape
 from harness.formats.network import Network
 from harness.sources.class_repair import fix_lone_class
+from harness.sources.rebuilt import rebuilt_module, require_fitting_code, with_own_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.model import Model, batch_norms, open_module
@@ -21,14 +25,47 @@ if TYPE_CHECKING:
     from harness.tracing.record import Trace
 
 
-def open_model(request: SourceRequest) -> tuple[Model, Checkpoint | None]:
-    if request.model is None:
-        raise BadInput("Expected --model MODULE:FACTORY, found none.")
-    checkpoint = load_checkpoint(request.checkpoint, request.entry) if request.checkpoint else None
-    module = open_module(request.model, checkpoint)
+@dataclass(frozen=True)
+class OpenModule:
+    """The user's module, from --model or rebuilt from the checkpoint."""
+
+    module: nn.Module
+    checkpoint: Checkpoint | None
+    notes: tuple[str, ...] = ()
+
+    def read(
+        self, request: SourceRequest, shape: Shape, read: Callable[[Model, SourceRequest], Source]
+    ) -> Source:
+        """Hand `read` the model, with the input scaling that applies to it."""
+
+        def read_as(wanted: SourceRequest) -> Source:
+            return read(Model(self.module, wanted.mean, wanted.std, bool(wanted.bgr)), wanted)
+
+        if self.checkpoint and request.model is None:
+            require_fitting_code(self.module, self.checkpoint, shape)
+            source = with_own_scaling(read_as, request, self.module, self.checkpoint, shape[0])
+        else:
+            source = read_as(request)
+        source.notes[:0] = self.notes
+        return source
+
+
+def requested_checkpoint(request: SourceRequest) -> Checkpoint | None:
+    return load_checkpoint(request.checkpoint, request.entry) if request.checkpoint else None
+
+
+def open_model(request: SourceRequest, checkpoint: Checkpoint | None) -> OpenModule:
+    notes: tuple[str, ...] = ()
+    if request.model is not None:
+        module = open_module(request.model, checkpoint)
+    elif checkpoint:
+        module, note = rebuilt_module(checkpoint, request.code)
+        notes = (note,)
+    else:
+        raise BadInput("Expected a checkpoint or --model, found neither.")
     if request.bn_eps:
         module = _with_eps(module, request.bn_eps)
-    return Model(module, request.mean, request.std, bool(request.bgr)), checkpoint
+    return OpenModule(module, checkpoint, notes)
 
 
 def _with_eps(module: nn.Module, eps: float) -> nn.Module:

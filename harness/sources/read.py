@@ -1,41 +1,55 @@
 """Open the kind of source that the user gave, and weigh all the evidence that it holds."""
 
 from harness.causes import Cause
-from harness.checkpoint.load import load_checkpoint
+from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.rebuild.refusal import CannotRebuild
 from harness.errors import BadInput
 from harness.formats.editing import with_scaling_layer
 from harness.formats.network import Network
 from harness.sources.checkpoint import from_checkpoint
 from harness.sources.exported import heed_input_options
-from harness.sources.module import from_model, open_model
+from harness.sources.module import from_model, open_model, requested_checkpoint
 from harness.sources.records.weigh import weigh_records
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import take_colour_order, take_scaling
 from harness.sources.source import Source
 from harness.sources.statistics.weigh import weigh_statistics
+from harness.tracing.model import Model
 
 
 def read_source(request: SourceRequest, net: Network) -> Source:
-    if request.model is not None:
-        if request.mapping:
-            raise BadInput("With --model the graph decides the mapping. Leave out --mapping.")
-        source = _from_module(request, net)
-    elif request.checkpoint:
-        source = from_checkpoint(load_checkpoint(request.checkpoint, request.entry), net, request)
-    else:
-        raise BadInput("Expected a checkpoint or --model, found neither.")
+    if request.names_a_module and request.mapping:
+        option = "--model" if request.code is None else "--code"
+        raise BadInput(f"With {option} the graph decides the mapping. Leave out --mapping.")
+    checkpoint = requested_checkpoint(request)
+    if request.names_a_module or not checkpoint:
+        return _from_module(request, checkpoint, net)
+    notes = []
+    if checkpoint.has_pickled_model and not (request.mapping or request.is_template):
+        try:
+            return _from_module(request, checkpoint, net)
+        except CannotRebuild as error:
+            notes.append(f"The cfg stands in for the model's own code. {error}")
+    source = from_checkpoint(checkpoint, net, request)
+    source.notes += notes
+    return _weighed(source, request)
+
+
+def _from_module(request: SourceRequest, checkpoint: Checkpoint | None, net: Network) -> Source:
+    def read(model: Model, wanted: SourceRequest) -> Source:
+        """Behind a layer for --mean, if that is all that the cfg lacks."""
+        source = from_model(model, checkpoint, net)
+        causes = {difference.cause for difference in source.differences}
+        if wanted.mean and wanted.may_add_layers and causes == {Cause.NORMALISATION}:
+            source = from_model(model, checkpoint, with_scaling_layer(net))
+        return _weighed(source, wanted)
+
+    return open_model(request, checkpoint).read(request, net.shape, read)
+
+
+def _weighed(source: Source, request: SourceRequest) -> Source:
     heed_input_options(source, request)
     weigh_evidence(source, request)
-    return source
-
-
-def _from_module(request: SourceRequest, net: Network) -> Source:
-    """Behind a layer for --mean, if that is all that the cfg lacks."""
-    model, checkpoint = open_model(request)
-    source = from_model(model, checkpoint, net)
-    causes = {difference.cause for difference in source.differences}
-    if request.mean and request.may_add_layers and causes == {Cause.NORMALISATION}:
-        return from_model(model, checkpoint, with_scaling_layer(net))
     return source
 
 

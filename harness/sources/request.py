@@ -12,6 +12,7 @@ from harness.tracing.model import ModelSource
 class SourceRequest:
     checkpoint: StrPath | None = None
     model: ModelSource | None = None
+    code: StrPath | None = None  # the folder that a pickled model's classes are in
     entry: str | None = None
     mapping: StrPath | None = None
     bn_eps: float | None = None
@@ -21,6 +22,7 @@ class SourceRequest:
     bgr: bool | None = None  # None where the user did not say
     images: tuple[Path, ...] = ()  # the user's own, if any
     may_add_layers: bool = False  # we write the weights, so we can write another cfg for them
+    is_template: bool = False  # the checkpoint is only there for its keys
 
     def __post_init__(self) -> None:
         if self.bn_eps is not None and not 0 < self.bn_eps < 1:
@@ -29,6 +31,14 @@ class SourceRequest:
             )
         if self.entry is not None and not self.checkpoint:
             inapplicable("there is no checkpoint to choose a model from", entry=self.entry)
+        if self.model is not None:
+            inapplicable("--model already builds the model", code=self.code)
+        if not self.checkpoint:
+            inapplicable("there is no checkpoint to rebuild a model from", code=self.code)
+
+    @property
+    def names_a_module(self) -> bool:
+        return self.model is not None or self.code is not None
 
     def refuse_options(self, reason: str) -> None:
         """For a run that has neither a checkpoint nor a model for them to describe."""

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import operator
 import os
 import random
 import sys
@@ -19,7 +18,7 @@ from harness.checkpoint.load import Checkpoint, is_bookkeeping, plain_key
 from harness.console import listed
 from harness.errors import BadInput
 from harness.formats.layer import dims
-from harness.imports import import_from_working_folder
+from harness.tracing.factory import Factory
 
 ModelSource = str | nn.Module | Callable[[], nn.Module]
 
@@ -40,7 +39,7 @@ class Model:
         x = x - torch.tensor(self.mean).view(1, -1, 1, 1) if self.mean else x
         x = x / torch.tensor(self.std).view(1, -1, 1, 1) if self.std else x
         x = x.flip(1) if self.bgr else x  # last, since mean and std are given red first
-        with _users_code(), _evaluating(self.module), torch.no_grad():
+        with users_code(), _evaluating(self.module), torch.no_grad():
             return list(_tensors(self.module(x)))
 
 
@@ -107,34 +106,35 @@ def open_module(
 
 
 def _build(source: str | Callable[[], nn.Module], seed: int) -> nn.Module:
-    if isinstance(source, str) and not all(source.rpartition(":")):
-        raise BadInput(f"Expected --model MODULE:FACTORY, such as models:build, found {source!r}.")
+    factory = Factory.parse(source) if isinstance(source, str) else source
     try:
-        with _users_code():
+        with users_code():
             # Seeded, so that export and a later check see the same weights where no file gives any.
             torch.default_generator.manual_seed(seed)
             np.random.seed(seed)
             random.seed(seed)
-            factory = _imported(source) if isinstance(source, str) else source
-            module = factory if isinstance(factory, nn.Module) else factory()
+            module = _call(factory) if isinstance(factory, Factory) else factory()
     except (Exception, SystemExit) as error:
         raise BadInput(
-            f"--model {source}: {type(error).__name__}: {error}. MODULE must be importable from "
-            "the working folder, and FACTORY must take no arguments."
+            f"--model {source}: {type(error).__name__}: {error}. MODULE must be installed or in "
+            "the working folder. Give FACTORY's arguments in brackets, as in 'models:build(80)'."
         ) from error
     if not isinstance(module, nn.Module):
         raise BadInput(f"--model {source}: expected an nn.Module, found {type(module).__name__}.")
     return module
 
 
-def _imported(source: str) -> Any:
-    path, _, name = source.strip().rpartition(":")
-    module = import_from_working_folder(path.removesuffix(".py").replace("/", "."))
-    return operator.attrgetter(name)(module)
+def _call(factory: Factory) -> Any:
+    found = factory.imported()
+    if not isinstance(found, nn.Module):
+        return found(*factory.args, **factory.kwargs)
+    if factory.args or factory.kwargs:
+        raise TypeError(f"{factory.name} is a module already, and takes no arguments")
+    return found
 
 
 @contextmanager
-def _users_code() -> Iterator[None]:
+def users_code() -> Iterator[None]:
     """Whatever it draws, prints or changes into stays out of the caller's way."""
     numpy_state = np.random.get_state()
     python_state = random.getstate()

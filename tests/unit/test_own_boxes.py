@@ -44,7 +44,9 @@ BOX_FACTS = (Fact.ANCHORS, Fact.MASKS, Fact.DECODING)
 
 
 def drafted(model, shape=SHAPE, **options):
-    return draft_source(SourceRequest(model=model), Draft("net.cfg", shape, **options))
+    channels, height, width = shape
+    draft = Draft("net.cfg", (width, height), channels, **options)
+    return draft_source(SourceRequest(model=model), draft)
 
 
 def against(model, text=None):

@@ -61,6 +61,8 @@ class CodeBase:
     anchors: tuple[int, ...] = ()  # where its code spells them out
     anchors_in_cells: bool = False  # the unit of its buffer `anchors`
     letterboxes: bool = False  # it always pads an image to a square, and never stretches it
+    usual_size: int = 0  # the side of the images that its training script takes by default
+    anchor_free: bool = False  # only its own `forward` shows how it makes boxes
     declares_in_order: bool = False  # its state dict lists the modules as darknet's cfg does
 
     def __str__(self) -> str:
@@ -163,6 +165,7 @@ _YOLOV5 = CodeBase(
     lone_class=LoneClass.UNTRAINED,
     anchors_in_cells=True,
     letterboxes=True,
+    usual_size=640,
 )
 _YOLOV5_FIRST = replace(
     _YOLOV5,
@@ -184,6 +187,19 @@ _YOLOV7_DEPLOYED = replace(
     period="with its implicit layers folded in",
     marks=(_DETECT_ANCHORS, _DETECT_CONV, r"\d+\.anchor_grid"),
     lacks=(_IMPLICIT,),
+)
+
+# Its head has a branch for the boxes and one for the classes, at each stride.
+_ULTRALYTICS = CodeBase(
+    "ultralytics",
+    (r"\d+\.(one2one_)?cv2\.0\.2\.weight", r"\d+\.(one2one_)?cv3\.0\.2\.weight"),
+    "YOLOv8 and later, with YOLOv5u and YOLOv3u",
+    eps=1e-3,
+    v5=None,
+    scale=None,
+    anchor_free=True,
+    letterboxes=True,
+    usual_size=640,
 )
 
 _BUBBLIIIING_V4 = CodeBase(
@@ -209,6 +225,7 @@ CODE_BASES = (  # among those with the same keys, the likeliest first
     _YOLOV5_FIRST,
     _YOLOV7,
     _YOLOV7_DEPLOYED,
+    _ULTRALYTICS,
     CodeBase(
         "Tianxiaomo/pytorch-YOLOv4",
         (r"models\.\d+\.conv\d+\.weight", r"models\.\d+\.bn\d+\.weight"),

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from harness.checkpoint.unpickle import attributes, small_array
 from harness.sources.source import Source
 
@@ -14,17 +16,32 @@ class RecordedScaling:
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
+    @property
+    def rescales(self) -> bool:
+        return any(self.mean) or set(self.std) != {1}
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{x:.6g}" for x in values) for values in (self.mean, self.std))
+        return f"the mean {mean} and the deviation {std} of the model's `{self.attribute}`"
+
 
 def recorded_scaling(source: Source) -> RecordedScaling | None:
     """From the user's module, or else from a pickled one."""
-    channels = source.net.shape[0]
     pickled = [source.checkpoint.modules.get("")] if source.checkpoint else []
-    for module in [*source.whole_modules, *pickled]:
+    return scaling_in([*source.whole_modules, *pickled], source.net.shape[0])
+
+
+def scaling_in(modules: list[object], channels: int) -> RecordedScaling | None:
+    for module in modules:
         for attribute, record in _records(_state(module)):
             mean, std = (small_array(record.get(key), channels) for key in ("mean", "std"))
             if mean is not None and std is not None and mean.size == std.size == channels:
-                return RecordedScaling(attribute, tuple(mean.ravel()), tuple(std.ravel()))
+                return RecordedScaling(attribute, _floats(mean), _floats(std))
     return None
+
+
+def _floats(values: np.ndarray) -> tuple[float, ...]:
+    return tuple(values.ravel().tolist())
 
 
 def _records(state: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:

@@ -1,0 +1,168 @@
+"""Turn the stand-ins of a pickled model into modules. The file supplies data, and nothing else."""
+
+import argparse
+import inspect
+import sys
+from collections import OrderedDict
+from enum import Enum
+from types import MethodType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.checkpoint.load import MAX_ITEMS, Checkpoint
+from harness.checkpoint.rebuild.code import Code
+from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild, Withheld
+from harness.checkpoint.rebuild.updates import update
+from harness.checkpoint.unpickle import StandIn, attributes, is_module, numpy_value
+
+MAX_NESTING = 100  # of modules and containers together, well inside Python's recursion limit
+# A view, such as a broadcast grid, has more values than the file stores. Copying spells them out.
+MAX_UNSTORED_VALUES = 1 << 26
+
+_PLAIN = (NoneType, bool, int, float, complex, str, bytes, torch.Size, torch.dtype)
+_NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
+_OF_INTEGERS = {"builtins.range": range, "builtins.slice": slice}
+# What `fuse()` puts in the place of `forward`: in ultralytics and YOLOv5, and in YOLOv7.
+_FUSED_FORWARDS = ("forward_fuse", "fuseforward")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+
+
+def rebuild(checkpoint: Checkpoint, code: Code) -> nn.Module:
+    """In float32 and in eval mode. `checkpoint` has to hold a pickled model."""
+    try:
+        module = _Builder(checkpoint, code).value(checkpoint.modules[""], "model", 0)
+        if type(module).forward is nn.Module.forward:
+            raise CannotRebuild(f"a {type(module).__name__} has no forward. {USE_A_FACTORY}")
+    except CannotRebuild as error:
+        raise CannotRebuild(f"{checkpoint.path}: cannot rebuild its model: {error}") from None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CannotRebuild(
+            f"{checkpoint.path}: its pickled model is damaged ({error}). {USE_A_FACTORY}"
+        ) from None
+    return module
+
+
+class _Builder:
+    def __init__(self, checkpoint: Checkpoint, code: Code) -> None:
+        self.file = checkpoint.path
+        self.code = code
+        self.built: dict[int, Any] = {}  # by id, so that what was shared stays shared
+        self.items_left = MAX_ITEMS
+        self.values_left = self.file.stat().st_size + MAX_UNSTORED_VALUES
+
+    def value(self, thing: Any, place: str, depth: int) -> Any:
+        """A copy that holds only data and vetted modules. `place` is its path, for messages."""
+        self.items_left -= 1
+        if self.items_left < 0 or depth > MAX_NESTING:
+            raise CannotRebuild(
+                f"it is past the limit of {MAX_ITEMS:,} items, {MAX_NESTING} deep. {USE_A_FACTORY}"
+            )
+        if type(thing) in _PLAIN:
+            return thing
+        if id(thing) not in self.built:
+            self.built[id(thing)] = self._new_value(thing, place, depth + 1)
+        return self.built[id(thing)]
+
+    def _new_value(self, thing: Any, place: str, depth: int) -> Any:
+        if isinstance(thing, Tensor):
+            return self._tensor(thing, place)
+        if isinstance(thing, torch.device):
+            return torch.device("cpu")
+        if type(thing) in (list, tuple, set):
+            return type(thing)(self.value(item, place, depth) for item in thing)
+        if type(thing) in (dict, OrderedDict):
+            return type(thing)(
+                (self.value(key, place, depth), self.value(item, place, depth))
+                for key, item in dict.items(thing)  # a pickle can give it another `items`
+            )
+        if is_module(thing):
+            return self._module(thing, place, depth)
+        if isinstance(thing, StandIn) and thing.pickled_as in _NAMESPACES:
+            return argparse.Namespace(**self.value(attributes(thing), place, depth))
+        if isinstance(thing, StandIn) and (data := _as_data(thing)) is not None:
+            return data
+        name = getattr(thing, "pickled_as", "an object")
+        return Withheld(
+            f"{self.file}: the model uses {place}, which holds {name} and not data. Nothing that a "
+            f"checkpoint names is called. {USE_A_FACTORY}"
+        )
+
+    def _tensor(self, tensor: Tensor, place: str) -> Tensor:
+        plain = Tensor.detach(tensor)  # without the attributes and hooks that the file gave it
+        if plain.layout != torch.strided or plain.is_meta or plain.is_quantized or plain.is_nested:
+            raise CannotRebuild(f"{place} is no dense tensor. Save the model before quantising it.")
+        self.values_left -= plain.numel()
+        if self.values_left < 0:
+            raise CannotRebuild(f"{place} has far more values than the file. {USE_A_FACTORY}")
+        copy = plain.to(torch.float32 if plain.is_floating_point() else plain.dtype, copy=True)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(copy, requires_grad=tensor.requires_grad)
+        return copy
+
+    def _module(self, pickled: StandIn, place: str, depth: int) -> nn.Module:
+        state = dict(dict.items(attributes(pickled)))
+        if any(state.get(hooks) for hooks in _FORWARD_HOOKS):
+            raise CannotRebuild(
+                f"{place} has a forward hook, which is a function. Remove it before saving. Or: "
+                f"{USE_A_FACTORY}"
+            )
+        module = object.__new__(self.code.module_class(pickled.pickled_as))
+        nn.Module.__init__(module)  # torch's empty bookkeeping, which the file does not replace
+        module.training = False
+        self.built[id(pickled)] = module  # before its parts, which may point back at it
+        for table, kind in (("_parameters", Tensor), ("_buffers", Tensor), ("_modules", nn.Module)):
+            for name, part in dict.items(attributes(state.get(table))):
+                vars(module)[table][name] = self._part(part, kind, f"{place}.{name}", depth)
+        if unsaved := state.get("_non_persistent_buffers_set"):
+            module._non_persistent_buffers_set = unsaved & module._buffers.keys()
+        for name, thing in state.items():
+            if name == "forward" and (fused := _fused_forward(pickled, thing)):
+                vars(module)[name] = MethodType(getattr(type(module), fused), module)
+            elif name not in vars(module):
+                _require_free_name(module, name, place)
+                vars(module)[name] = self.value(thing, f"{place}.{name}", depth)
+        update(module)
+        return module
+
+    def _part(self, thing: object, kind: type, place: str, depth: int) -> object:
+        part = self.value(thing, place, depth)
+        if part is not None and not isinstance(part, kind):
+            raise CannotRebuild(f"{place} is no plain {kind.__name__}. {USE_A_FACTORY}")
+        return part
+
+
+def _require_free_name(module: nn.Module, name: str, place: str) -> None:
+    """An attribute would hide a method of the same name."""
+    hidden = inspect.getattr_static(type(module), name, None)
+    if inspect.isroutine(hidden) or hasattr(nn.Module, name) or name.startswith("__"):
+        raise CannotRebuild(f"{place} replaces its class's own {name}. {USE_A_FACTORY}")
+
+
+def _fused_forward(pickled: StandIn, thing: object) -> str | None:
+    """A bound method is pickled as getattr(module, name). The name that is returned is ours."""
+    if not isinstance(thing, StandIn) or thing.pickled_as != "builtins.getattr":
+        return None
+    return next((name for name in _FUSED_FORWARDS if thing.args == (pickled, name)), None)
+
+
+def _as_data(thing: StandIn) -> object:
+    """The values that pickle spells as a call, made without that call. None for anything else."""
+    is_of_integers = all(type(argument) in (int, NoneType) for argument in thing.args)
+    if thing.pickled_as in _OF_INTEGERS and is_of_integers:
+        return _OF_INTEGERS[thing.pickled_as](*thing.args)
+    if thing.pickled_as.startswith("numpy."):
+        return numpy_value(thing)
+    return _enum_member(thing)
+
+
+def _enum_member(thing: StandIn) -> Enum | None:
+    """Nothing is imported for it: code that compares with a member has imported its class."""
+    module_name, _, class_name = thing.pickled_as.rpartition(".")
+    found = getattr(sys.modules.get(module_name), "__dict__", {}).get(class_name)
+    if not isinstance(found, type) or not issubclass(found, Enum):
+        return None
+    if len(thing.args) != 1 or type(thing.args[0]) not in _PLAIN:
+        return None
+    return next((member for member in found if member.value == thing.args[0]), None)

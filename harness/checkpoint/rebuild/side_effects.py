@@ -1,0 +1,73 @@
+"""Import training code without letting it install, go online, or change the caller's process."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import cv2
+import numpy as np
+import torch
+
+from harness.imports import forget_afterwards
+
+_ENVIRONMENT = {
+    "YOLO_OFFLINE": "true",
+    "YOLO_VERBOSE": "false",
+    "YOLO_AUTOINSTALL": "false",
+    "YOLOv5_AUTOINSTALL": "false",
+    # YOLOv5 runs pip if it misses ultralytics, whatever the above say.
+    "PIP_NO_INDEX": "1",
+    "PIP_DRY_RUN": "1",
+}
+# The functions that ultralytics or YOLOv5 replace with their own.
+_PATCHED = {
+    "torch": ("save", "load"),
+    "cv2": ("imread", "imwrite", "imshow"),
+    "PIL.Image": ("open",),
+}
+
+
+@contextmanager
+def contained_side_effects() -> Iterator[None]:
+    had_ultralytics = "ultralytics" in sys.modules
+    with ExitStack() as afterwards:
+        settings_folder = afterwards.enter_context(tempfile.TemporaryDirectory())
+        afterwards.enter_context(_environment(_ENVIRONMENT | {"YOLO_CONFIG_DIR": settings_folder}))
+        afterwards.enter_context(warnings.catch_warnings(action="ignore"))
+        afterwards.enter_context(np.printoptions())
+        afterwards.enter_context(torch._tensor_str.printoptions())
+        afterwards.callback(cv2.setNumThreads, cv2.getNumThreads())
+        afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        _restore_functions(afterwards)
+        for logger in (logging.getLogger(), logging.getLogger("ultralytics")):
+            afterwards.callback(setattr, logger, "handlers", list(logger.handlers))
+            afterwards.callback(logger.setLevel, logger.level)
+        try:
+            yield
+        finally:
+            if not had_ultralytics:  # the caller's own import has to read the caller's settings
+                forget_afterwards("ultralytics")
+
+
+def _restore_functions(afterwards: ExitStack) -> None:
+    for module_name, names in _PATCHED.items():
+        with suppress(ImportError):  # Pillow need not be installed
+            module = __import__(module_name, fromlist=names)
+            for name in names:
+                afterwards.callback(setattr, module, name, getattr(module, name))
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -1,0 +1,111 @@
+"""The input of a model that is exported, where the user does not state it."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from harness.checkpoint.load import Checkpoint, plain_key
+from harness.checkpoint.unpickle import attributes, small_array
+from harness.errors import BadInput
+from harness.formats.layer import Shape, dims
+from harness.sources.records.code_bases import fitting, names
+from harness.tracing.model import Model, whole_modules
+
+MAX_INPUT = 1 << 26  # values
+RGB = 3
+_FOCUS = 4  # YOLOv5's first versions stack this many pixels before their first convolution
+_MOST_STRIDES = 8
+
+Size = tuple[int, int]  # width and height
+
+
+def input_shape(
+    module: nn.Module, checkpoint: Checkpoint | None, size: Size | None, channels: int | None
+) -> tuple[Shape, list[str]]:
+    """Also returns a note on each value that the user did not give."""
+    notes = []
+    if size is None:
+        size, origin = _default_size(module, checkpoint)
+        notes.append(f"The input is {size[0]}x{size[1]}, {origin}. --size chooses another.")
+    if channels is None:
+        channels = _default_channels(module, size)
+        if channels != RGB:
+            notes.append(f"The input's channels are {channels}, as the first convolution shows.")
+    return _shape(channels, size), notes
+
+
+def _shape(channels: int, size: Size) -> Shape:
+    shape = int(channels), int(size[1]), int(size[0])
+    if min(shape) < 1 or math.prod(shape) > MAX_INPUT:
+        raise BadInput(
+            f"Expected an input of 1 to {MAX_INPUT:,} values, found {dims(shape)}. Pass another "
+            "--size or --channels."
+        )
+    return shape
+
+
+def _default_size(module: nn.Module, checkpoint: Checkpoint | None) -> tuple[Size, str]:
+    for record, size in _recorded_sizes(module, checkpoint):
+        if size:
+            return size, f"from {record}"
+    keys = [plain_key(key) for key in module.state_dict()]
+    bases = fitting(keys, checkpoint.top if checkpoint else {})
+    usual = {base.usual_size for base in bases}
+    if len(usual) == 1 and (side := usual.pop()):
+        return (side, side), f"the default of {names(bases)}, since no size is recorded"
+    where = checkpoint.path if checkpoint else "The model"
+    raise BadInput(
+        f"{where} does not record the size of its input. Pass the width and height that it was "
+        "trained at, such as --size 224x224."
+    )
+
+
+def _recorded_sizes(
+    module: nn.Module, checkpoint: Checkpoint | None
+) -> Iterator[tuple[str, Size | None]]:
+    top = checkpoint.top if checkpoint else {}
+    for entry in ("train_args", "opt"):  # ultralytics' and YOLOv5's
+        size = _size(attributes(top.get(entry)).get("imgsz"))
+        yield f"the checkpoint's {entry}", size and _in_whole_cells(size, module)
+    for part in whole_modules(module):
+        timms = attributes(vars(part).get("pretrained_cfg"))
+        yield "the model's pretrained_cfg", _size(timms.get("input_size"))
+
+
+def _size(record: object) -> Size | None:
+    """From one side, or from a shape that ends in height and width."""
+    sides = small_array(record, 3)
+    if sides is None or not ((sides >= 1) & (sides <= MAX_INPUT)).all():
+        return None
+    height_and_width = sides.ravel()[-2:]
+    return int(height_and_width[-1]), int(height_and_width[0])
+
+
+def _in_whole_cells(size: Size, module: nn.Module) -> Size:
+    """Training rounds `imgsz` up to the coarsest stride, and may record it as it was typed."""
+    strides = small_array(vars(module).get("stride"), _MOST_STRIDES)
+    if strides is None or not 1 <= strides.max() <= MAX_INPUT:
+        return size
+    cell = int(strides.max())
+    return math.ceil(size[0] / cell) * cell, math.ceil(size[1] / cell) * cell
+
+
+def _default_channels(module: nn.Module, size: Size) -> int:
+    """The convolution that is declared first need not get the image as it is, so a run decides."""
+    first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    if first is None or first.in_channels == RGB:
+        return RGB
+    for channels in (RGB, first.in_channels, first.in_channels // _FOCUS):
+        if _runs(module, channels, size):
+            return channels
+    return first.in_channels if first.in_channels <= _FOCUS else RGB  # for the trace to explain
+
+
+def _runs(module: nn.Module, channels: int, size: Size) -> bool:
+    try:
+        Model(module)(torch.zeros(1, *_shape(channels, size)))
+    except Exception:  # the model's own, of any kind
+        return False
+    return True

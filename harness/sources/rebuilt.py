@@ -1,0 +1,71 @@
+"""A checkpoint's own pickled model as the module, where no --model is given."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from harness.causes import Cause
+from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.rebuild.code import Code
+from harness.checkpoint.rebuild.model import rebuild
+from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild
+from harness.facts import Basis, Fact
+from harness.files import StrPath
+from harness.formats.layer import Shape
+from harness.sources.records.recorded_scaling import scaling_in
+from harness.sources.request import SourceRequest
+from harness.sources.source import Source
+from harness.tracing.model import Model, users_code, whole_modules
+
+
+def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.Module, str]:
+    """The module, and a note that says which code it runs on."""
+    if not checkpoint.has_pickled_model:
+        instead = " in place of --code" if folder is not None else ""
+        raise CannotRebuild(
+            f"{checkpoint.path}: expected a whole pickled model, found only its tensors. Pass "
+            f"--model MODULE:FACTORY{instead}."
+        )
+    with users_code():
+        code = Code(folder)
+        module = rebuild(checkpoint, code)
+    return module, f"Rebuilt the pickled {type(module).__name__} on {' and '.join(code.origins)}."
+
+
+def require_fitting_code(module: nn.Module, checkpoint: Checkpoint, shape: Shape) -> None:
+    """Only a run shows whether `forward` needs an attribute that the file does not supply."""
+    try:
+        Model(module)(torch.zeros(1, *shape))
+    except CannotRebuild:
+        raise
+    except AttributeError as error:
+        raise CannotRebuild(
+            f"{checkpoint.path}: its model does not run on this code ({error}). Install the "
+            f"version that saved it, or pass a clone of that as --code DIR. Or: {USE_A_FACTORY}"
+        ) from error
+    except Exception:  # such as a wrong size, which tracing explains
+        return
+
+
+def with_own_scaling(
+    read: Callable[[SourceRequest], Source],
+    request: SourceRequest,
+    module: nn.Module,
+    checkpoint: Checkpoint,
+    channels: int,
+) -> Source:
+    """Read the source with the mean and deviation that it records, if the user states none."""
+    record = scaling_in([*whole_modules(module), checkpoint.modules[""]], channels)
+    if not record or not record.rescales or request.mean or request.std or request.trust_cfg:
+        return read(request)
+    source = read(replace(request, mean=record.mean, std=record.std))
+    if all(difference.cause != Cause.NORMALISATION for difference in source.differences):
+        detail = f"{'BGR' if request.bgr else 'RGB'} with {record}"
+        source.claim(Fact.INPUT_SCALING, Basis.READ, detail)
+        return source
+    # Training it further on other input leaves the record as it was.
+    source = read(request)
+    source.notes.append(f"Did not apply {record}, which the cfg or the statistics contradict.")
+    return source
