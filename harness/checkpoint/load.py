@@ -156,12 +156,12 @@ def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple
         items = {
             name: value
             for part in ("_parameters", "_buffers", "_modules")
-            for name, value in attributes(items.get(part)).items()
-            if not isinstance(hidden, set) or name not in hidden
+            for name, value in dict.items(attributes(items.get(part)))
+            if part != "_buffers" or not isinstance(hidden, set) or name not in hidden
         }
     elif depth > 4:  # past any wrapper that is in use
         return
-    for name, value in items.items():
+    for name, value in dict.items(items):  # a pickle can give a dict another `items`
         yield "", key, None  # so that the limits count everything
         if name and isinstance(name, str):  # an optimiser's state is keyed by numbers
             path = f"{key}.{name}" if key else name

@@ -56,7 +56,9 @@ def small_array(thing: object, most: int, depth: int = 0) -> np.ndarray | None:
     """A tensor, a NumPy array or nested lists as floats. None for anything else or larger."""
     if isinstance(thing, StandIn):
         thing = numpy_value(thing)
-    if isinstance(thing, int | float | np.number):
+    if isinstance(thing, np.number):
+        thing = thing.item()
+    if isinstance(thing, int | float):
         return np.array(thing, float) if abs(thing) < 1e30 else None
     if isinstance(thing, torch.Tensor):
         is_dense = thing.layout == torch.strided and not (thing.is_meta or thing.is_nested)

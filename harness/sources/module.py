@@ -14,7 +14,7 @@ from harness.facts import Basis, Fact
 from harness.formats.layer import Shape
 from harness.formats.network import Network
 from harness.sources.class_repair import fix_lone_class
-from harness.sources.rebuilt import rebuilt_module, require_fitting_code, with_own_scaling
+from harness.sources.rebuilt import rebuilt_module, require_running, with_own_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.model import Model, batch_norms, open_module
@@ -34,15 +34,22 @@ class OpenModule:
     notes: tuple[str, ...] = ()
 
     def read(
-        self, request: SourceRequest, shape: Shape, read: Callable[[Model, SourceRequest], Source]
+        self,
+        request: SourceRequest,
+        shape: Shape,
+        read: Callable[[Model, SourceRequest], Source],
+        has_fallback: bool = False,
     ) -> Source:
-        """Hand `read` the model, with the input scaling that applies to it."""
+        """Hand `read` the model, with the input scaling that applies to it.
+
+        With `has_fallback`, a rebuilt model that does not run raises CannotRebuild.
+        """
 
         def read_as(wanted: SourceRequest) -> Source:
             return read(Model(self.module, wanted.mean, wanted.std, bool(wanted.bgr)), wanted)
 
         if self.checkpoint and request.model is None:
-            require_fitting_code(self.module, self.checkpoint, shape)
+            require_running(self.module, self.checkpoint, shape, has_fallback)
             source = with_own_scaling(read_as, request, self.module, self.checkpoint, shape[0])
         else:
             source = read_as(request)

@@ -24,15 +24,21 @@ def read_source(request: SourceRequest, net: Network) -> Source:
     checkpoint = requested_checkpoint(request)
     if request.names_a_module or not checkpoint:
         return _from_module(request, checkpoint, net)
-    notes = []
-    if checkpoint.has_pickled_model and not (request.mapping or request.is_template):
-        try:
-            return _from_module(request, checkpoint, net)
-        except CannotRebuild as error:
-            notes.append(f"The cfg stands in for the model's own code. {error}")
-    source = from_checkpoint(checkpoint, net, request)
-    source.notes += notes
-    return _weighed(source, request)
+    if not checkpoint.has_pickled_model or request.mapping or request.is_template:
+        return _weighed(from_checkpoint(checkpoint, net, request), request)
+    try:
+        source = _from_module(request, checkpoint, net)
+        if not (source.differences and request.trust_cfg):
+            return source
+        note = f"--trust-cfg overrode the pickled model's own code: {source.differences[0].message}"
+    except CannotRebuild as error:
+        note = f"The cfg stands in for the model's own code. {error}"
+    try:
+        source = _weighed(from_checkpoint(checkpoint, net, request), request)
+    except BadInput as error:  # with the code, the model's graph might settle it
+        raise BadInput(f"{error}\n{note}") from error
+    source.notes.append(note)
+    return source
 
 
 def _from_module(request: SourceRequest, checkpoint: Checkpoint | None, net: Network) -> Source:
@@ -44,7 +50,8 @@ def _from_module(request: SourceRequest, checkpoint: Checkpoint | None, net: Net
             source = from_model(model, checkpoint, with_scaling_layer(net))
         return _weighed(source, wanted)
 
-    return open_model(request, checkpoint).read(request, net.shape, read)
+    opened = open_model(request, checkpoint)
+    return opened.read(request, net.shape, read, has_fallback=not request.names_a_module)
 
 
 def _weighed(source: Source, request: SourceRequest) -> Source:

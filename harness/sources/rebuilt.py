@@ -11,9 +11,11 @@ from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.rebuild.code import Code
 from harness.checkpoint.rebuild.model import rebuild
 from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild
+from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.files import StrPath
-from harness.formats.layer import Shape
+from harness.formats.layer import Shape, dims
+from harness.sources.input_shape import RGB
 from harness.sources.records.recorded_scaling import scaling_in
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
@@ -34,8 +36,10 @@ def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.M
     return module, f"Rebuilt the pickled {type(module).__name__} on {' and '.join(code.origins)}."
 
 
-def require_fitting_code(module: nn.Module, checkpoint: Checkpoint, shape: Shape) -> None:
-    """Only a run shows whether `forward` needs an attribute that the file does not supply."""
+def require_running(
+    module: nn.Module, checkpoint: Checkpoint, shape: Shape, has_fallback: bool
+) -> None:
+    """Only a run shows whether `forward` needs something that the file does not supply."""
     try:
         Model(module)(torch.zeros(1, *shape))
     except CannotRebuild:
@@ -45,8 +49,12 @@ def require_fitting_code(module: nn.Module, checkpoint: Checkpoint, shape: Shape
             f"{checkpoint.path}: its model does not run on this code ({error}). Install the "
             f"version that saved it, or pass a clone of that as --code DIR. Or: {USE_A_FACTORY}"
         ) from error
-    except Exception:  # such as a wrong size, which tracing explains
-        return
+    except Exception as error:
+        # It may be a Sequential that only held the layers. Without a fallback, tracing explains.
+        if has_fallback:
+            raise CannotRebuild(
+                f"{checkpoint.path}: its model does not run on {dims(shape)} ({error})."
+            ) from error
 
 
 def with_own_scaling(
@@ -57,15 +65,25 @@ def with_own_scaling(
     channels: int,
 ) -> Source:
     """Read the source with the mean and deviation that it records, if the user states none."""
-    record = scaling_in([*whole_modules(module), checkpoint.modules[""]], channels)
-    if not record or not record.rescales or request.mean or request.std or request.trust_cfg:
+    if request.mean or request.std:
         return read(request)
-    source = read(replace(request, mean=record.mean, std=record.std))
-    if all(difference.cause != Cause.NORMALISATION for difference in source.differences):
-        detail = f"{'BGR' if request.bgr else 'RGB'} with {record}"
-        source.claim(Fact.INPUT_SCALING, Basis.READ, detail)
-        return source
+    holders: list[object] = [*whole_modules(module), checkpoint.modules[""]]
+    record = scaling_in(holders, channels) or scaling_in(holders, RGB)
+    if not record or not record.rescales:
+        return read(request)
+    if not request.trust_cfg:
+        if len(record.mean) != channels:  # timm keeps the record when it changes the channels
+            raise BadInput(
+                f"{checkpoint.path}: {record} do not fit an input of {channels} channel(s). Pass "
+                "what training did as --mean and --std, or --trust-cfg for plain 0..1."
+            )
+        source = read(replace(request, mean=record.mean, std=record.std))
+        if all(difference.cause != Cause.NORMALISATION for difference in source.differences):
+            detail = f"{'BGR' if request.bgr else 'RGB'} with {record}"
+            source.claim(Fact.INPUT_SCALING, Basis.READ, detail)
+            return source
     # Training it further on other input leaves the record as it was.
     source = read(request)
-    source.notes.append(f"Did not apply {record}, which the cfg or the statistics contradict.")
+    why = "--trust-cfg overrides" if request.trust_cfg else "the cfg or the statistics contradict"
+    source.notes.append(f"Did not apply {record}, which {why}.")
     return source

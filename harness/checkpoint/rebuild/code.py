@@ -21,11 +21,13 @@ LIBRARY_PARTS = (
     "torch.nn.modules",
     "torchvision.models",
     "torchvision.ops",
+    "torchvision.transforms",
     "timm.layers",
     "timm.models",
     "ultralytics.nn.modules",
     "ultralytics.nn.tasks",
 )
+_LIBRARIES = {part.partition(".")[0] for part in LIBRARY_PARTS}
 # What has moved since older versions pickled it. Ultralytics' own loader renames the same classes.
 _MOVED = {
     "ultralytics.nn.modules.block.Silence": "torch.nn.modules.linear.Identity",
@@ -97,6 +99,11 @@ class Code:
                     f"it needs {parts[0]}. Run `pip install {parts[0]}`, or pass a clone of it as "
                     "--code DIR."
                 )
+        elif not self.folder and parts[0] in _LIBRARIES:
+            raise CannotRebuild(
+                f"{name} is not among that library's layers and models. If you added it, pass "
+                f"your clone as --code DIR. Or: {USE_A_FACTORY}"
+            )
         elif not self.folder:
             raise CannotRebuild(
                 f"it needs {name}. Pass the folder of the code that trained it as --code DIR, "
@@ -114,7 +121,7 @@ class Code:
             )
 
     def _is_in_folder(self, package: str) -> bool:
-        return self.folder is not None and found_in(package) == {str(self.folder)}
+        return self.folder is not None and str(self.folder) in found_in(package)
 
 
 def _is_library_part(module_name: str) -> bool:

@@ -26,6 +26,8 @@ _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _OF_INTEGERS = {"builtins.range": range, "builtins.slice": slice}
 # What `fuse()` puts in the place of `forward`: in ultralytics and YOLOv5, and in YOLOv7.
 _FUSED_FORWARDS = ("forward_fuse", "fuseforward")
+_DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
+_TABLES = {"_parameters": Tensor, "_buffers": Tensor, "_modules": nn.Module}
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
@@ -37,7 +39,7 @@ def rebuild(checkpoint: Checkpoint, code: Code) -> nn.Module:
             raise CannotRebuild(f"a {type(module).__name__} has no forward. {USE_A_FACTORY}")
     except CannotRebuild as error:
         raise CannotRebuild(f"{checkpoint.path}: cannot rebuild its model: {error}") from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise CannotRebuild(
             f"{checkpoint.path}: its pickled model is damaged ({error}). {USE_A_FACTORY}"
         ) from None
@@ -77,6 +79,8 @@ class _Builder:
                 (self.value(key, place, depth), self.value(item, place, depth))
                 for key, item in dict.items(thing)  # a pickle can give it another `items`
             )
+        if is_module(thing) and thing.pickled_as == _DATA_PARALLEL:
+            return self.value(attributes(thing)["_modules"]["module"], place, depth)
         if is_module(thing):
             return self._module(thing, place, depth)
         if isinstance(thing, StandIn) and thing.pickled_as in _NAMESPACES:
@@ -112,29 +116,35 @@ class _Builder:
         nn.Module.__init__(module)  # torch's empty bookkeeping, which the file does not replace
         module.training = False
         self.built[id(pickled)] = module  # before its parts, which may point back at it
-        for table, kind in (("_parameters", Tensor), ("_buffers", Tensor), ("_modules", nn.Module)):
-            for name, part in dict.items(attributes(state.get(table))):
-                vars(module)[table][name] = self._part(part, kind, f"{place}.{name}", depth)
-        if unsaved := state.get("_non_persistent_buffers_set"):
-            module._non_persistent_buffers_set = unsaved & module._buffers.keys()
+        self._register_parts(module, state, place, depth)
         for name, thing in state.items():
             if name == "forward" and (fused := _fused_forward(pickled, thing)):
                 vars(module)[name] = MethodType(getattr(type(module), fused), module)
             elif name not in vars(module):
-                _require_free_name(module, name, place)
+                _require_free_name(module, name, thing, place)
                 vars(module)[name] = self.value(thing, f"{place}.{name}", depth)
         update(module)
         return module
 
-    def _part(self, thing: object, kind: type, place: str, depth: int) -> object:
-        part = self.value(thing, place, depth)
-        if part is not None and not isinstance(part, kind):
-            raise CannotRebuild(f"{place} is no plain {kind.__name__}. {USE_A_FACTORY}")
-        return part
+    def _register_parts(
+        self, module: nn.Module, state: dict[str, Any], place: str, depth: int
+    ) -> None:
+        for table, kind in _TABLES.items():
+            for name, thing in dict.items(attributes(state.get(table))):
+                if not isinstance(name, str) or not name:
+                    raise CannotRebuild(f"{place} has a part without a name. {USE_A_FACTORY}")
+                part = self.value(thing, f"{place}.{name}", depth)
+                if part is not None and not isinstance(part, kind):
+                    raise CannotRebuild(f"{place}.{name} is no {kind.__name__}. {USE_A_FACTORY}")
+                vars(module)[table][name] = part
+        unsaved = state.get("_non_persistent_buffers_set", ())
+        module._non_persistent_buffers_set = {name for name in module._buffers if name in unsaved}
 
 
-def _require_free_name(module: nn.Module, name: str, place: str) -> None:
+def _require_free_name(module: nn.Module, name: str, thing: object, place: str) -> None:
     """An attribute would hide a method of the same name."""
+    if name == "type" and isinstance(thing, str):  # every YOLO notes its layers' classes there
+        return
     hidden = inspect.getattr_static(type(module), name, None)
     if inspect.isroutine(hidden) or hasattr(nn.Module, name) or name.startswith("__"):
         raise CannotRebuild(f"{place} replaces its class's own {name}. {USE_A_FACTORY}")
