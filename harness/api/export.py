@@ -11,7 +11,6 @@ from harness.engines.settings import settle
 from harness.errors import inapplicable, one_of
 from harness.facts import Claim
 from harness.files import StrPath, with_suffixes
-from harness.formats.kinds import DARKNETS
 from harness.images.finding import as_paths
 from harness.pipeline.request import Request
 from harness.pipeline.run import run
@@ -20,6 +19,7 @@ from harness.report.text import text
 from harness.sources.drafted import Draft
 from harness.sources.request import SourceRequest
 from harness.tracing.model import ModelSource
+from harness.tracing.sections import HeadOptions
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import UNVALIDATED, Result
 
@@ -50,6 +50,8 @@ def export(
     masks: Sequence[Sequence[int]] = (),
     decode: str | None = None,
     scale_xy: float | None = None,
+    softmax: bool | None = None,
+    raw: bool = False,
     names: StrPath | None = None,
     validate: bool = True,
     model: ModelSource | None = None,
@@ -85,11 +87,13 @@ def export(
         size: The input's width and height. Default: what the model was trained at.
         output: The stem of the files: `output`.cfg, .weights and, if they are known, .names.
         channels: The input's channels. Default: what its first convolution takes.
-        target: The fork to write for: pjreddie, alexeyab or hank. Default: as many as possible.
+        target: The fork to write for: pjreddie, alexeyab, hank or opencv. Default: most of them.
         anchors: Widths and heights in pixels, as in a cfg.
         masks: For each head in the model's order, the numbers of its anchors.
         decode: How raw heads become boxes: v3 or v5.
         scale_xy: The heads' scale_x_y.
+        softmax: Whether the class scores of raw branches are a softmax, or else sigmoids.
+        raw: Write the last convolutions as outputs, for your own code to decode.
         names: A file of class names. Default: the model's own.
         validate: Run the files in an engine before keeping them.
 
@@ -137,17 +141,21 @@ def export(
                 size=size,
                 channels=channels,
                 target=target,
-                anchors=numbers("--anchors", anchors),
-                masks=tuple(map(tuple, masks)),
-                decode=decode,
-                scale_xy=scale_xy,
+                heads=HeadOptions(
+                    anchors=numbers("--anchors", anchors),
+                    masks=tuple(map(tuple, masks)),
+                    decode=decode,
+                    scale_xy=scale_xy,
+                    softmax=softmax,
+                    raw=raw,
+                ),
             ),
             engine=settle(engine_options) if validate else None,
             reports=reports,
             images=as_paths(images),
             names=names,
             output=weights,
-            target=named_fork(target, DARKNETS),
+            target=named_fork(target),
             untrained=untrained,
             tolerance=tolerance,
         )

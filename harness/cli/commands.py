@@ -110,6 +110,8 @@ def convert(**options: Any) -> int:
 )
 @click.option("--decode", type=o.choice("v3", "v5"), help="How raw heads become boxes.")
 @click.option("--scale-xy", type=float, help="The heads' scale_x_y.")
+@click.option("--softmax/--no-softmax", default=None, help="Whether class scores are a softmax.")
+@click.option("--raw", is_flag=True, help="End at the last convolutions, for your code to decode.")
 @o.NAMES
 @click.option("--validate/--no-validate", default=True, help="Run the export in an engine.")
 @o.RUN

@@ -71,9 +71,8 @@ VERBATIM = flag(
     "--verbatim", "Copy the tensors untouched, whatever darknet's batch norm makes of them."
 )
 UNTRAINED = flag("--untrained", "Write a model's weights even if they are freshly initialised.")
-TARGET = click.option(
-    "--target", type=choice("pjreddie", "alexeyab", "hank"), help="The fork to write for."
-)
+FORKS = ("pjreddie", "alexeyab", "hank", "opencv")
+TARGET = click.option("--target", type=choice(*FORKS), help="The fork to write for.")
 ENTRY = click.option("--entry", metavar="NAME", help="Which model, in a checkpoint with several.")
 MODEL = group(
     click.option(
@@ -129,7 +128,7 @@ CHECK = group(
     NAMES,
     click.option(
         "--target",
-        type=choice("pjreddie", "alexeyab", "hank", "opencv"),
+        type=choice(*FORKS),
         help="Fail unless this fork runs the files as they are.",
     ),
     VERBATIM,

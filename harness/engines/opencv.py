@@ -56,7 +56,7 @@ def _records(job: Job) -> Iterator[Record]:
         for layer in job.net.layers:
             if layer.kind == "cost":  # an identity here, and without an output in darknet
                 del names[layer.index]
-        ends = [layer.index for layer in job.net.heads or [job.net.output]]
+        ends = [layer.index for layer in job.net.heads or job.net.outputs]
         for image in job.images:
             outputs: dict[int, np.ndarray] = {}
             for model, wanted in ((unfused, [i for i in names if i not in ends]), (deployed, ends)):

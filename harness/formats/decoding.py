@@ -23,6 +23,12 @@ def same_anchors(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and np.allclose(first, second, ANCHOR_SLACK)
 
 
+def is_assembled(net: Network, head: Layer) -> bool:
+    """Whether a route puts the head together, from branches that each have their activation."""
+    feeder = net.layers[head.sources[0]]
+    return feeder.kind == "route" and len(feeder.sources) > 1
+
+
 def _anchor_unit(net: Network, head: Layer) -> np.ndarray:
     """In pixels. A [region] gives its anchors in cells."""
     if head.kind == "region":
@@ -36,10 +42,14 @@ class Decoding:
     scale: float = 1.0  # scale_x_y
     v5: bool = False  # size = (2 · sigmoid)² · anchor, instead of exp · anchor
     softmax: bool = False  # over the classes, instead of a sigmoid on each
+    # No section has the next two. `export` adds layers for them.
+    linear_centres: bool = False  # a centre is its logit, in cells, as in YOLOX
+    bins: int = 0  # a side's distance is the mean of so many bins, as in YOLOv8
 
     @classmethod
     def of(cls, net: Network, head: Layer) -> "Decoding":
-        squashed = net.layers[head.sources[0]].options.get("activation") == "logistic"
+        feeder = net.layers[head.sources[0]]
+        squashed = feeder.options.get("activation") == "logistic" or is_assembled(net, head)
         return cls(
             anchors(head) * _anchor_unit(net, head),
             head.options.get("scale_x_y", 1.0),

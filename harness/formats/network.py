@@ -45,6 +45,14 @@ class Network:
     def output(self) -> Layer:
         return next(layer for layer in reversed(self.layers) if layer.kind != "cost")
 
+    @cached_property
+    def outputs(self) -> list[Layer]:
+        """The layers that no other reads. Darknet returns the last, and keeps the others."""
+        unread = [
+            layer for layer in self.layers[: self.output.index] if not self.readers[layer.index]
+        ]
+        return [*unread, self.output]
+
     @property
     def classes(self) -> int:
         return int(self.heads[-1]["classes"]) if self.heads else math.prod(self.output.shape)

@@ -1,21 +1,25 @@
 """A module with no cfg: write one for it, and tie the two together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.checkpoint.load import Checkpoint
 from harness.errors import BadInput
-from harness.formats.layer import Shape
+from harness.formats.editing import title
+from harness.formats.layer import Shape, dims
+from harness.formats.network import Network
 from harness.sources.exported import with_record
 from harness.sources.input_shape import Size, input_shape
 from harness.sources.module import from_model, open_model, requested_checkpoint
 from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.emit import write_cfg
+from harness.sources.swish_floors import endangered_swishes
+from harness.tracing.emit import INFERENCE_TITLE, Ending, write_cfg, write_for
 from harness.tracing.model import Model
 from harness.tracing.sections import HeadOptions, find_ending
 from harness.tracing.sizes import trace_or_offer_size
+from harness.tracing.styles import needs_workarounds
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,7 @@ class Draft:
     size: Size | None = None  # None where the model is to say
     channels: int | None = None
     target: str | None = None
-    anchors: tuple[float, ...] = ()
-    masks: tuple[tuple[int, ...], ...] = ()
-    decode: str | None = None
-    scale_xy: float | None = None
+    heads: HeadOptions = field(default_factory=HeadOptions)
 
 
 def draft_source(request: SourceRequest, draft: Draft) -> Source:
@@ -44,20 +45,38 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
 def _drafted(
     draft: Draft, shape: Shape, checkpoint: Checkpoint | None, model: Model, request: SourceRequest
 ) -> Source:
-    options = HeadOptions(draft.anchors, draft.masks, draft.decode, draft.scale_xy)
     traced = trace_or_offer_size(model, shape)
-    ending = find_ending(model, traced, options)
-    if not ending.heads and checkpoint and "anchors" in checkpoint.settings:
+    settled = find_ending(model, traced, draft.heads)
+    ending = settled.ending
+    if not (ending.heads or ending.is_raw) and checkpoint and "anchors" in checkpoint.settings:
         raise BadInput(
             f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
             "which they are. Pass them in pixels as --anchors."
         )
-    net = write_cfg(traced, ending.ends, ending.heads, draft.target, draft.file)
-    source = from_model(model, checkpoint, net, traced, ending.evidence)
+    written = write_for(draft.target, traced, ending, draft.file)
+    source = from_model(model, checkpoint, written.net, traced, settled.evidence)
+    if needs_workarounds(draft.target) and (floored := endangered_swishes(source, request.images)):
+        workarounds = replace(written.style.workarounds, floored=floored)
+        net = write_cfg(
+            traced, ending, replace(written.style, workarounds=workarounds), draft.file
+        ).net
+        source = from_model(model, checkpoint, net, traced, settled.evidence)
     source.drafted = True
-    source.notes += ending.notes
-    for claim in ending.claims:
+    source.notes += settled.notes + _notes(source.net, ending)
+    for claim in settled.claims:
         source.claim(claim.fact, claim.basis, claim.detail)
     weigh_evidence(source, request)
     source.net = with_record(source, request)
     return source
+
+
+def _notes(net: Network, ending: Ending) -> list[str]:
+    if ending.title == INFERENCE_TITLE:
+        return ["The cfg decodes the boxes in layers of its own, so it is for inference only."]
+    if ending.heads or (len(net.outputs) == 1 and not ending.is_raw):
+        return []
+    outputs = []
+    for layer in net.outputs:
+        module = title(net, layer).split()[-1]  # also of "swish with a floor in proto.conv"
+        outputs.append(f"{layer.index} ({module}, {dims(layer.shape)})")
+    return [f"The raw outputs, for your own code to decode, are layers {', '.join(outputs)}."]

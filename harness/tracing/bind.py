@@ -7,20 +7,22 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.facts import Claim
-from harness.formats.kinds import DARKNETS
+from harness.formats.decoding import Decoding
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.tracing.boxes.decoder import Decoder
+from harness.tracing.branches import JoinedHead
 from harness.tracing.differences import layer_differences, strip_preprocessing
 from harness.tracing.evidence import BoxEvidence, gather_evidence, weigh_heads
 from harness.tracing.graph import Node
+from harness.tracing.head_layers import is_expressible
 from harness.tracing.heads import raw_heads
-from harness.tracing.lower import lower
 from harness.tracing.match import Match, Mismatch, leaves, match
 from harness.tracing.model import Model
-from harness.tracing.record import Trace, trace
-from harness.tracing.rewrite import rewrite
+from harness.tracing.outputs import final_outputs, is_raw, raw_outputs
+from harness.tracing.record import Trace, Value, trace
+from harness.tracing.styles import likely_styles
 
 Order = np.ndarray | None  # the model's channel for each of darknet's; None where they agree
 
@@ -36,35 +38,61 @@ class Binding:
     reversed: list[int] = field(default_factory=list)  # the routes that join in another order
     decoder: Decoder | None = None  # only if the model's own boxes can be compared
     claims: list[Claim] = field(default_factory=list)  # about its heads
+    ends: list[Value] = field(default_factory=list)  # its heads, or else its outputs
+    feeders: list[int] = field(default_factory=list)  # for each head, the layer that holds it
+    decodings: list[Decoding] | None = None  # for each head, if layers may have been added for it
 
 
 def bind(
     model: Model, net: Network, traced: Trace | None = None, evidence: BoxEvidence | None = None
 ) -> Binding:
-    """A cfg may follow the model literally, or be what `export` writes for some fork."""
     traced = traced or trace(model, net.shape)
-    ends = raw_heads(traced) if net.heads else traced.outputs
-    if net.heads and not evidence:
-        evidence = gather_evidence(model, traced, ends)
+    if net.heads:
+        evidence = evidence or gather_evidence(model, traced, raw_heads(traced), net.classes)
+        ends = evidence.heads
+    else:
+        ends = raw_outputs(traced) if is_raw(net) else final_outputs(traced)
     if not ends:
         raise Mismatch("The model returns nothing that it computed from its input. Check forward.")
     attempts: list[tuple[Binding, Match]] = []
     errors: list[Mismatch] = []
-    for literal, fork in itertools.product((True, False), (None, *DARKNETS)):
-        nodes = lower(traced, ends, literal)
+    for style, decodings in itertools.product(likely_styles(net), _decodings(net, evidence)):
         try:
-            attempts.append(_attempt(model, net, rewrite(nodes, fork) if fork else nodes))
+            attempts.append(_attempt(model, net, style.nodes(traced, ends, decodings)))
         except Mismatch as error:
             errors.append(error)
-        if attempts and not attempts[-1][0].differences:
+            continue
+        attempts[-1][0].decodings = decodings
+        if not attempts[-1][0].differences:
             break
     if not attempts:
         raise max(errors, key=lambda error: error.progress)
     binding, matched = min(attempts, key=lambda attempt: len(attempt[0].differences))
+    binding.ends = ends
     if evidence:
         _bind_heads(binding, net, matched.sources[len(net.layers)], evidence)
     binding.differences.sort(key=lambda difference: difference.layer or 0)
     return binding
+
+
+def _decodings(net: Network, evidence: BoxEvidence | None) -> list[list[Decoding] | None]:
+    """Those that the layers between the model's heads and the cfg's may stand for."""
+    if not evidence:
+        return [None]
+    if evidence.decoder:
+        measured = evidence.decoder.heads
+        return [
+            measured if measured and all(map(is_expressible, evidence.heads, measured)) else None
+        ]
+    if not isinstance(evidence.heads[0], JoinedHead):
+        return [None]
+    stated = Decoding.of(net, net.heads[0])
+    options = [replace(stated, softmax=softmax) for softmax in (False, True)]
+    return [
+        [decoding] * len(evidence.heads)
+        for decoding in options
+        if is_expressible(evidence.heads[0], decoding)
+    ]
 
 
 def _bind_heads(
@@ -72,7 +100,9 @@ def _bind_heads(
 ) -> None:
     """`feeders` has, for each of the cfg's heads, the layer it reads and the model's position."""
     by_position = {position: head for head, (_, position) in zip(net.heads, feeders, strict=True)}
-    findings = weigh_heads(net, [by_position[p] for p in sorted(by_position)], evidence)
+    heads = [by_position[position] for position in sorted(by_position)]
+    findings = weigh_heads(net, heads, evidence)
+    binding.feeders = [head.sources[0] for head in heads]
     binding.decoder = evidence.decoder
     binding.differences += findings.differences
     binding.claims = findings.claims

@@ -2,23 +2,29 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from harness.causes import Difference
 from harness.errors import BadInput
-from harness.forks.known import FORKS, ORIGINAL
+from harness.forks.known import ALEXEYAB, FORKS, OPENCV, ORIGINAL
 from harness.forks.support import able_forks, misreadings
 from harness.formats import cfg
 from harness.formats.cfg import spell
 from harness.formats.decoding import Decoding
-from harness.formats.kinds import DARKNETS, KINDS
+from harness.formats.kinds import KINDS
 from harness.formats.layer import IMAGE
 from harness.formats.network import Network, parse_network
 from harness.tracing.graph import Node, in_order
-from harness.tracing.lower import lower
+from harness.tracing.head_layers import adds_layers, section_decoding
 from harness.tracing.obstacles import require_known
+from harness.tracing.outputs import RAW_TITLE
 from harness.tracing.record import Op, Trace, Value
-from harness.tracing.rewrite import rewrite
+from harness.tracing.styles import Style, needs_workarounds
+from harness.tracing.workarounds import Workarounds
+
+INFERENCE_TITLE = "For inference only. Training would destroy the layers that decode the boxes."
 
 
 @dataclass
@@ -30,37 +36,82 @@ class Heads:
     decodings: list[Decoding]
 
 
-def write_cfg(
-    trace: Trace, ends: list[Value], heads: Heads | None, target: str | None, file: str
-) -> Network:
-    drafts = {}
-    for fork in DARKNETS:
-        # The cheap shuffles need grouped routes, which the original lacks.
-        nodes = lower(trace, ends, literal=fork == ORIGINAL.name)
-        writer = _Writer(rewrite(nodes, fork), heads)
-        drafts[fork] = parse_network(cfg.dump(writer.sections), file), writer.origins
-    able = [fork for fork, (net, _) in drafts.items() if not misreadings(net, FORKS[fork])]
-    if target is None and able:
-        nets = [drafts[fork][0] for fork in able]
-        return max(
-            nets,
-            key=lambda net: (ORIGINAL in able_forks(net), len(able_forks(net)), -len(net.layers)),
-        )
-    net, origins = drafts[target or DARKNETS[1]]
-    if target in able:
-        return net
-    problem = misreadings(net, FORKS[target or DARKNETS[1]])[0]
+@dataclass
+class Ending:
+    """Where an export cuts the model's graph, and what follows there."""
+
+    ends: list[Value]
+    heads: Heads | None = None  # None for a classifier or maps
+    is_raw: bool = False  # the model goes on from these ends, and its user will have to
+
+    @property
+    def decodings(self) -> list[Decoding] | None:
+        return self.heads.decodings if self.heads else None
+
+    @property
+    def title(self) -> str:
+        """The comment at the top of the cfg."""
+        if self.is_raw:
+            return RAW_TITLE
+        if self.heads and any(map(adds_layers, self.ends, self.heads.decodings)):
+            return INFERENCE_TITLE
+        return ""
+
+
+@dataclass
+class Written:
+    net: Network
+    style: Style
+    origins: list[Op]  # of each layer
+
+    @property
+    def problems(self) -> list[Difference]:
+        """On the fork that it was written for."""
+        assert self.style.fork
+        return misreadings(self.net, FORKS[self.style.fork])
+
+
+def write_cfg(trace: Trace, ending: Ending, style: Style, file: str) -> Written:
+    writer = _Writer(style.nodes(trace, ending.ends, ending.decodings), ending)
+    return Written(parse_network(cfg.dump(writer.sections), file), style, writer.origins)
+
+
+def write_for(target: str | None, trace: Trace, ending: Ending, file: str) -> Written:
+    """Without a target, the draft that the original runs, or else the one that most forks do."""
+    workarounds = Workarounds(pads_pools=needs_workarounds(target))
+
+    @cache
+    def draft(fork: str) -> Written:
+        return write_cfg(trace, ending, Style.for_fork(fork, workarounds), file)
+
+    if target and not draft(target).problems:
+        return draft(target)
+    able = [fork for fork in FORKS if not draft(fork).problems]
+    if able and not target:
+        # What OpenCV lacks costs layers, which are worth it only to have an engine that validates.
+        forks = [fork for fork in able if fork != OPENCV.name or ORIGINAL.name not in able]
+        return max(map(draft, forks), key=_merit)
+    failed = draft(target or ALEXEYAB.name)
+    problem = failed.problems[0]
     advice = f"Use --target {' or '.join(able)}." if able else "No target can take this model."
-    place = origins[problem.layer or 0].place()
+    place = failed.origins[problem.layer or 0].place()
     raise BadInput(f"{place}: this cannot be written. In a draft of {problem.message} {advice}")
 
 
+def _merit(written: Written) -> tuple[int, ...]:
+    net = written.net
+    forks = able_forks(net)
+    return ORIGINAL in forks, len(forks), -len(net.layers), -net.floats
+
+
 class _Writer:
-    def __init__(self, ends: list[Node], heads: Heads | None) -> None:
+    def __init__(self, ends: list[Node], ending: Ending) -> None:
         image, *nodes = in_order(ends)
         c, h, w = image.shape
         size = {"batch": 1, "subdivisions": 1, "width": w, "height": h, "channels": c}
-        self.sections = [cfg.Section("net", {key: str(value) for key, value in size.items()})]
+        self.sections = [
+            cfg.Section("net", {key: str(value) for key, value in size.items()}, ending.title)
+        ]
         self.origins: list[Op] = []
         self.index = {image: IMAGE}
         # No layer can name the image, so give it a layer of its own if it is needed twice.
@@ -69,12 +120,17 @@ class _Writer:
             self.index[image] = 0
         for node in nodes:
             require_known(node)
-            decoding = heads.decodings[ends.index(node)] if heads and node in ends else None
-            if decoding and decoding.v5:
-                node.options["activation"] = "logistic"
-            self.write(node)
-            if heads and decoding:
-                self.add("yolo", dict(_yolo(node, heads, ends.index(node))), node.origin, "")
+            if ending.heads and node in ends:
+                self.write_head(node, ending.heads, ends.index(node))
+            else:
+                self.write(node)
+
+    def write_head(self, node: Node, heads: Heads, position: int) -> None:
+        # A route joins branches that have had their sigmoid.
+        if heads.decodings[position].v5 and node.kind != "route":
+            node.options["activation"] = "logistic"
+        self.write(node)
+        self.add("yolo", dict(_yolo(node, heads, position)), node.origin, "")
 
     def add(self, kind: str, values: dict[str, object], origin: Op, title: str) -> None:
         title = f"{len(self.origins)}: {title}" if title else str(len(self.origins))
@@ -127,7 +183,8 @@ def _values(node: Node) -> Iterator[tuple[str, object]]:
 
 
 def _yolo(node: Node, heads: Heads, position: int) -> Iterator[tuple[str, object]]:
-    mask, decoding = heads.masks[position], heads.decodings[position]
+    mask = heads.masks[position]
+    decoding = section_decoding(heads.decodings[position])
     entries, rest = divmod(node.shape[0], len(mask))
     if rest or entries < 6:
         raise BadInput(

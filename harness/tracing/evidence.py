@@ -23,6 +23,8 @@ from harness.tracing.attributes import (
 from harness.tracing.boxes.decoder import Decoder, find_decoder
 from harness.tracing.boxes.layout import Layout, read_layouts
 from harness.tracing.boxes.probe import Probe
+from harness.tracing.branches import raw_joining
+from harness.tracing.head_layers import adds_layers, is_expressible, section_decoding
 from harness.tracing.heads import possible_entries
 from harness.tracing.model import Model
 from harness.tracing.raw_evidence import class_differences, layout_differences, scale_differences
@@ -37,7 +39,8 @@ from harness.tracing.readings import (
 from harness.tracing.record import Trace, Value
 
 KNOWN_FORMULAS = (
-    "Use an input size that the model's strides divide, and decode as YOLOv3 or YOLOv5 does."
+    "Use an input size that the model's strides divide, and decode as YOLOv3, YOLOv5, YOLOv8 or "
+    "YOLOX does. Or use `export --raw`, and decode the outputs in your own code."
 )
 
 
@@ -61,15 +64,22 @@ class Findings:
     claims: list[Claim] = field(default_factory=list)
 
 
-def gather_evidence(model: Model, trace: Trace, heads: list[Value]) -> BoxEvidence:
-    """What the model was measured to do overrules its attributes, which may be stale."""
-    if decoder := find_decoder(model, trace, heads):
-        return BoxEvidence(trace, heads, decoder)
+def gather_evidence(
+    model: Model, trace: Trace, convolutions: list[Value], classes: int | None = None
+) -> BoxEvidence:
+    """What the model was measured to do overrules its attributes, which may be stale.
+
+    `convolutions` are its last ones, and `classes` is a cfg's number of them.
+    """
+    if decoder := find_decoder(model, trace, convolutions):
+        return BoxEvidence(trace, decoder.raw_heads, decoder)
+    counts = declared_classes(model.module)
+    heads = raw_joining(convolutions, counts or [classes or 0]) or convolutions
     declared = declared_anchors(model.module, trace, heads)
     evidence = BoxEvidence(trace, heads, None, declared, declared_masks(model.module, heads))
-    evidence.classes = declared_classes(model.module)
+    evidence.classes = counts
     evidence.scales = declared_scales(model.module)
-    if possible_entries(heads) and trace.returned != heads:
+    if possible_entries(heads) and trace.returned != convolutions:
         evidence.layouts = read_layouts(Probe(model, trace, heads))
     return evidence
 
@@ -119,7 +129,9 @@ def _against_decoder(net: Network, layers: list[Layer], decoder: Decoder) -> Fin
             Difference(Cause.BOX_DECODING, first.index, message, KNOWN_FORMULAS)
         )
         return findings
-    for layer, wanted in zip(layers, decoder.heads, strict=True):
+    for layer, head, wanted in zip(layers, decoder.raw_heads, decoder.heads, strict=True):
+        if adds_layers(head, wanted) and is_expressible(head, wanted):
+            wanted = section_decoding(wanted)
         if decoder.scores.ignores_class:  # the softmax of a single class ignores it as well
             wanted = replace(wanted, softmax=Decoding.of(net, layer).softmax)
         findings.differences += decoding_differences(net, layer, wanted, "the model")

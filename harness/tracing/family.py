@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from harness.tracing.branches import JoinedHead
 from harness.tracing.evidence import BoxEvidence
 from harness.tracing.heads import ops_before
 from harness.tracing.idioms import simplified
@@ -20,6 +21,7 @@ def yolov5_signs(evidence: BoxEvidence) -> list[str]:
         "SiLU": "silu" in names,
         "a batch-norm epsilon of 0.001": any(math.isclose(eps, _YOLOV5_EPS) for eps in epsilons),
         "a sigmoid on the sizes": any(layout.squashed.all() for layout in evidence.layouts),
+        "separate branches": isinstance(evidence.heads[0], JoinedHead),
         "implicit layers": any(map(_is_implicit, evidence.heads)),
         "anchors beside strides": bool(evidence.declared and evidence.declared.beside_strides),
     }

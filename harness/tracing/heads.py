@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from harness.tracing import movement
+from harness.tracing.branches import branches_of
 from harness.tracing.record import Op, Trace, Value, ancestry
 
 KERNELS = ("convolution", "addmm", "mm")
@@ -47,10 +49,15 @@ def raw_heads(trace: Trace) -> list[Value]:
 
 
 def _is_kernel(value: Value) -> bool:
-    """YOLOv7 turns its rows of boxes into corners with a 4×4 matrix, which is not a layer."""
+    """Whether a layer made this, and not a step of decoding that happens to have a kernel."""
     op = value.op
+    if op.name not in KERNELS:
+        return False
+    # YOLOv7 turns its rows of boxes into corners with a 4×4 matrix.
     makes_corners = op.name == "mm" and op.args["mat2"].shape == (4, 4) and value.shape[0] > 1
-    return op.name in KERNELS and not makes_corners
+    # YOLOv8 takes the mean of a distribution with one filter.
+    takes_mean = value.shape[1] == 1 and movement.root(op.inputs[0]).op.name == "_softmax"
+    return not makes_corners and not takes_mean
 
 
 def ops_before(heads: list[Value]) -> set[Op]:
@@ -60,7 +67,7 @@ def ops_before(heads: list[Value]) -> set[Op]:
 
 def ops_after(trace: Trace, heads: list[Value]) -> list[Op]:
     """The operations that work on the heads' values, in the order in which they ran."""
-    reached = {head.op.number for head in heads}
+    reached = {branch.op.number for branch in branches_of(heads)}
     found = []
     for op in trace.ops:
         if any(source.op.number in reached for source in op.inputs):

@@ -188,10 +188,11 @@ class _Matcher:
 
 
 def match(net: Network, ours: list[Node]) -> tuple[Match, dict[int, Node]]:
-    """The model's ends are its raw heads, or its one output. Also returns the cfg's nodes."""
+    """The model's ends are its raw heads, or its outputs. Also returns the cfg's nodes."""
     nodes = cfg_nodes(net)
-    theirs = [nodes[head.sources[0]] for head in net.heads] or [nodes[net.output.index]]
-    if theirs[0].kind == "softmax" and ours and ours[0].kind != "softmax":
+    last = net.outputs if len(ours) > 1 else [net.output]
+    theirs = [nodes[head.sources[0]] for head in net.heads] or [nodes[x.index] for x in last]
+    if len(theirs) == len(ours) == 1 and theirs[0].kind == "softmax" and ours[0].kind != "softmax":
         theirs = theirs[0].sources  # a PyTorch classifier usually leaves it to the caller
     if len(theirs) != len(ours):
         raise Mismatch(

@@ -23,6 +23,11 @@ from harness.tracing.model import Model
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 
+# These take only a type or a shape from a tensor. A model that caches its grid calls them on its
+# first run alone, so counting them would give the later operations other numbers from then on.
+_CONSTANTS = {"new_full", "new_zeros", "new_ones", "new_empty"}
+_CONSTANTS |= {"full_like", "zeros_like", "ones_like", "empty_like"}
+
 
 @dataclass(eq=False, repr=False)
 class Op:
@@ -108,7 +113,7 @@ class _Recorder(TorchDispatchMode):
         named |= dict(zip(named, args, strict=False)) | kwargs
         name = func.overloadpacket.__name__
         op = Op(len(self.ops), name.removesuffix("_"), {k: self.value(v) for k, v in named.items()})
-        if not op.inputs:
+        if not op.inputs or name in _CONSTANTS:
             return func(*args, **kwargs)
         if op.number in self.skipped and not _is_view(func):
             result = args[0] if name.endswith("_") else _blank_results(self.skipped[op.number])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from harness.formats.kinds import H, P
+from harness.formats.kinds import ACTIVATIONS, CV, P
 from harness.formats.params import Params
 from harness.tracing import graph
 from harness.tracing.graph import Node
@@ -13,6 +13,7 @@ from harness.tracing.record import Op
 # Three layers in a row can clamp, but round each value as if it were as large as the bounds.
 # Up to this bound that is an error of at most 3e-5.
 _WIDEST_SHORT_CLAMP = 256
+_RELIE_SLOPE = 0.01
 
 
 def rewrite(ends: list[Node], fork: str) -> list[Node]:
@@ -21,7 +22,8 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
     nodes = graph.in_order(ends)
     gates = set(graph.in_order([n.sources[0] for n in nodes if n.kind == "scale_channels"]))
     for old in nodes:
-        if old in gates and old.kind == "connected" and old.sources[0].shape[1:] == (1, 1):
+        is_pointwise = old.kind == "connected" and old.sources[0].shape[1:] == (1, 1)
+        if is_pointwise and (old in gates or fork == CV):
             _make_convolution(old)
         old.sources = [now[source] for source in old.sources]
         tap = old.tap
@@ -38,7 +40,7 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
 
 
 def _make_convolution(node: Node) -> None:
-    """OpenCV cannot multiply an image by a connected layer's output."""
+    """OpenCV misreads a connected layer's batch norm, and cannot use its output as an image."""
     assert node.params
     node.params.arrays["kernel"] = node.params.arrays["kernel"][:, :, None, None]
     node.kind = "convolutional"
@@ -60,9 +62,9 @@ def _layer(node: Node, fork: str) -> Node:
         node = graph.convolution(source, origin, Params({"kernel": kernel}), stride, pads)
     elif node.kind == "maxpool" and (pads := options.pop("zeros", None)):
         node.sources, options["padding"] = [graph.affine(source, origin, pads=pads)], 0
-    elif fork != P:
+    elif fork not in (P, CV):
         return node
-    elif node.kind == "route" and options:
+    elif node.kind == "route" and options and fork == P:
         picks = np.zeros((node.shape[0], 3), int)
         picks[:, 0] = options["group_id"] * len(picks) + np.arange(len(picks))
         node = graph.selection(source, origin, picks)
@@ -74,7 +76,7 @@ def _layer(node: Node, fork: str) -> Node:
         node.params.arrays["kernel"][:, :, ::step, ::step] = kernel
         options |= {"size": size, "padding": size // 2, "dilation": 1}
         node.altered = True
-    elif node.kind == "convolutional" and options["size"] == 1 and stride != (1, 1):
+    elif node.kind == "convolutional" and options["size"] == 1 and stride != (1, 1) and fork == P:
         window = {"size": 1, "padding": 0, "stride_y": stride[0], "stride_x": stride[1]}
         node.sources = [
             Node("maxpool", [source], (source.shape[0], *node.shape[1:]), origin, window)
@@ -91,6 +93,9 @@ def _activated(
     bounds: tuple[float, float] | None = None,
 ) -> Node:
     origin = node.activator or node.origin
+    is_built_in = fork in ACTIVATIONS.get(activation, ())
+    if activation == "relie" and not is_built_in:
+        slope = _RELIE_SLOPE
     if slope is not None:  # x + (1 − slope) · relu(−x)
         negative = graph.affine(_relu(node, origin, -1.0), origin, 1 - slope)
         return Node("shortcut", [negative, node], node.shape, origin)
@@ -99,7 +104,7 @@ def _activated(
         if activation == "hard-sigmoid":
             return gate
         return Node("sam", [gate, node], node.shape, origin)
-    if bounds and activation != "hardtan" and (activation, fork) != ("relu6", H):
+    if bounds and not is_built_in:
         return _clamped(node, origin, *bounds)
     if node.kind == "connected" and activation in ("swish", "mish"):  # it would give zeros
         node = graph.affine(node, origin)

@@ -7,6 +7,7 @@ from harness.errors import BadInput
 from harness.formats.layer import Layer
 from harness.images import photograph
 from harness.sources.source import Source
+from harness.tracing.branches import branches_of
 from harness.verify.compare import TOLERANCE, layer_error
 from harness.verify.sides import CfgSide, side_of
 
@@ -15,7 +16,10 @@ def rehearse(source: Source) -> None:
     """A trace misses what a model computes outside torch, in NumPy for example."""
     net = source.net
     x = torch.from_numpy(photograph(net.shape))
-    ends = {head.sources[0] for head in net.heads} or {net.output.index}
+    ends = {head.sources[0] for head in net.heads} or {layer.index for layer in net.outputs}
+    if source.binding:  # the model has no tensor for a head that our own layers decode
+        branches = branches_of(source.binding.ends)
+        ends |= {index for index, node in source.binding.nodes.items() if node.tap in branches}
     ours: dict[int, Tensor] = {}
 
     def keep(layer: Layer, y: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from harness.detection.detections import Candidates
 from harness.forks.builds import EXP_SIGNS, observed_layers
+from harness.formats.decoding import Decoding
 from harness.formats.ignored_class import SURE_LOGIT, class_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -17,8 +18,10 @@ from harness.formats.params import Params
 from harness.reference.module import Block, Darknet
 from harness.sources.source import Source
 from harness.tracing.bind import Binding
+from harness.tracing.branches import JoinedHead, branches_of
 from harness.tracing.differences import squashes
-from harness.tracing.record import Op, run
+from harness.tracing.heads import FIRST_CLASS
+from harness.tracing.record import Op, Value, run
 
 Emit = Callable[[Layer, Tensor], None]
 
@@ -71,14 +74,14 @@ class ModelSide(Side):
 
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
         decoder = self.binding.decoder
-        needed = decoder.raw_heads if decoder and decoder.best_class_only else []
-        raw_heads = {head.op.number: torch.empty(0) for head in needed}
+        needed = branches_of(self.binding.ends) if self._needs_raw_heads else []
+        raw = {branch.op.number: torch.empty(0) for branch in needed}
 
         def visit(op: Op, results: list[Tensor]) -> None:
             for layer in self.activated.get(op.number, ()):
                 self.observe(layer, results[0])
-            if op.number in raw_heads:
-                raw_heads[op.number] = results[0].clone()  # the model may decode in place
+            if op.number in raw:
+                raw[op.number] = results[0].clone()  # the model may decode in place
             for layer in self.taps.get(op.number, ()):
                 node, order = self.binding.nodes[layer.index], self.binding.orders[layer.index]
                 y = results[node.tap.slot if node.tap else 0].reshape(1, *node.shape)
@@ -89,7 +92,21 @@ class ModelSide(Side):
                 self._pass_on(layer, y.sigmoid() if squashes(self.net, layer, node) else y, emit)
 
         outputs = run(self.binding.model, x, visit)
-        return decoder.candidates(outputs, list(raw_heads.values())) if decoder else None
+        raw_heads = [_values_of(head, raw) for head in self.binding.ends] if raw else []
+        if decoder:
+            return decoder.candidates(outputs, raw_heads)
+        # The model has no operation that joins its branches, so that is done here, by formula.
+        for position, logits in enumerate(raw_heads):
+            assert self.binding.decodings
+            y = _as_section_reads(logits, self.binding.decodings[position])
+            self._pass_on(self.net.layers[self.binding.feeders[position]], y, emit)
+        return None
+
+    @property
+    def _needs_raw_heads(self) -> bool:
+        if self.binding.decoder:
+            return self.binding.decoder.best_class_only
+        return isinstance(self.binding.ends[0], JoinedHead)
 
     def _pass_on(self, layer: Layer, y: Tensor, emit: Emit) -> None:
         """Also the layers that the model has no operation for, such as a head or a plain route."""
@@ -98,6 +115,22 @@ class ModelSide(Side):
             weighted = reader.arrays or "owner" in reader.options
             if reader.index not in self.tapped and len(reader.sources) == 1 and not weighted:
                 self._pass_on(reader, Block(reader).eval()(y), emit)
+
+
+def _values_of(head: Value, by_operation: Mapping[int, Tensor]) -> Tensor:
+    branches = [by_operation[branch.op.number] for branch in branches_of([head])]
+    return head.join(branches) if isinstance(head, JoinedHead) else branches[0]
+
+
+def _as_section_reads(logits: Tensor, decoding: Decoding) -> Tensor:
+    """With new_coords=1, a [yolo] section expects the sigmoid or softmax to have been taken."""
+    if not decoding.v5:
+        return logits
+    by_anchor = logits.unflatten(1, (len(decoding.anchors), -1))
+    chances = by_anchor.sigmoid()
+    if decoding.softmax:
+        chances[:, :, FIRST_CLASS:] = by_anchor[:, :, FIRST_CLASS:].softmax(2)
+    return chances.flatten(1, 2)
 
 
 def side_of(source: Source, net: Network) -> Side:

@@ -1,7 +1,6 @@
 """What the original darknet lacks. These run in OpenCV 4, or in DARKNET_HARNESS_DARKNET if set."""
 
 import contextlib
-import os
 import tempfile
 from pathlib import Path
 
@@ -13,23 +12,27 @@ from hypothesis import given
 import harness
 from harness.formats.network import read_network
 from tests.support import classifiers, detectors, modules
-from tests.support.common import ASTRONAUT, cfg_file, finds_the_three, passed
+from tests.support.common import (
+    ASTRONAUT,
+    NEWER_ENGINE,
+    OWN_DARKNET,
+    cfg_file,
+    finds_the_three,
+    passed,
+)
 from tests.support.every_engine import golden_passes_and_a_fault_fails
 from tests.support.networks import random_network
 from tests.support.seeded import photos, resized, seeded, seeded_checkpoint
 
-OWN = os.environ.get("DARKNET_HARNESS_DARKNET")
-ENGINE = {"darknet": OWN} if OWN else {"engine": "opencv"}
-
 
 def exported(model, size, **options):
     return harness.export(
-        model=model, size=size, output="net", images=ASTRONAUT, **ENGINE | options
+        model=model, size=size, output="net", images=ASTRONAUT, **NEWER_ENGINE | options
     )
 
 
 def test_the_golden_pair_and_a_fault(here, golden):
-    golden_passes_and_a_fault_fails(golden, **ENGINE)
+    golden_passes_and_a_fault_fails(golden, **NEWER_ENGINE)
 
 
 def test_auto_picks_an_engine_that_can(shared):
@@ -49,28 +52,32 @@ def test_auto_picks_an_engine_that_can(shared):
 )
 def test_real_models(shared, name):
     stem = shared / "models" / name
-    assert passed(harness.check(f"{stem}.weights", cfg=f"{stem}.cfg", **ENGINE)).boxes_matched
+    assert passed(harness.check(f"{stem}.weights", cfg=f"{stem}.cfg", **NEWER_ENGINE)).boxes_matched
 
 
 @pytest.mark.parametrize("name", ["yolov4-tiny", "yolov4", "yolov7-tiny"])
 @pytest.mark.slow
 def test_published_cfgs(here, shared, name):
     cfg = resized(shared / f"cfg/{name}.cfg", here, 224, 160)
-    passed(harness.check(seeded_checkpoint(cfg, here), cfg=cfg, images=ASTRONAUT, **ENGINE))
+    passed(harness.check(seeded_checkpoint(cfg, here), cfg=cfg, images=ASTRONAUT, **NEWER_ENGINE))
 
 
-@pytest.mark.skipif(bool(OWN), reason="the networks are drawn for OpenCV")
+@pytest.mark.skipif(bool(OWN_DARKNET), reason="the networks are drawn for OpenCV")
 @given(random_network("opencv"))
 def test_random_networks(network):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         cfg = cfg_file(*network)
-        passed(harness.check(seeded_checkpoint(cfg, Path()), cfg=cfg, images=ASTRONAUT, **ENGINE))
+        passed(
+            harness.check(seeded_checkpoint(cfg, Path()), cfg=cfg, images=ASTRONAUT, **NEWER_ENGINE)
+        )
 
 
-OPERATIONS = modules.ORIGINAL | modules.NEWER | (modules.NOT_OPENCV if OWN else {})
+OPERATIONS = modules.ORIGINAL | modules.NEWER | (modules.NOT_OPENCV if OWN_DARKNET else {})
 
 
-@pytest.mark.parametrize("name", [name for name in OPERATIONS if OWN or "elu and" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in OPERATIONS if OWN_DARKNET or "elu and" not in name]
+)
 def test_each_operation(here, name):
     passed(exported(seeded(OPERATIONS[name], (3, 24, 32)), (32, 24)))
 
@@ -88,7 +95,7 @@ def test_se_resnext_101(here):
 def test_the_real_yolov5n(here, shared):
     file = shared / "models/yolov5n/yolov5n.pt"
     options = {"model": detectors.yolov5n, "size": (320, 320), "output": "v5"}
-    assert finds_the_three(passed(harness.export(file, **options, **ENGINE)))
+    assert finds_the_three(passed(harness.export(file, **options, **NEWER_ENGINE)))
     assert Path("v5.names").read_text().startswith("person\n")
     anchors = read_network("v5.cfg").heads[0]["anchors"]
     np.testing.assert_allclose(anchors, detectors.ANCHORS, 1e-3)
@@ -96,7 +103,7 @@ def test_the_real_yolov5n(here, shared):
 
 def test_yolov7_tiny_with_reversed_concatenations(here, shared):
     model, cfg = seeded(detectors.yolov7_tiny, entries=85), shared / "cfg/yolov7-tiny.cfg"
-    result = passed(harness.check(model=model, cfg=cfg, images=ASTRONAUT, **ENGINE))
+    result = passed(harness.check(model=model, cfg=cfg, images=ASTRONAUT, **NEWER_ENGINE))
     assert any("layers 7, 15, 23, 31, 43, 55, 67, 76, 85." in note for note in result.notes)
 
 

@@ -21,6 +21,9 @@ NAMES = SAMPLE / "shapes.names"
 SCENES, PHOTOS = shipped("images/scenes"), shipped("images/photos")
 SCENE, ASTRONAUT = SCENES / "scene1.png", PHOTOS / "astronaut.png"
 COMMAND = [sys.executable, "-m", "harness"]
+OWN_DARKNET = os.environ.get("DARKNET_HARNESS_DARKNET")
+# For layers that the original darknet lacks.
+NEWER_ENGINE = {"darknet": OWN_DARKNET} if OWN_DARKNET else {"engine": "opencv"}
 
 
 def state():

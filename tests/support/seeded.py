@@ -30,7 +30,7 @@ def seeded(factory, shape=(3, 224, 224), seed=0, entries=0):
     torch.manual_seed(seed)
     module = factory()
     for part in module.modules():
-        if isinstance(part, nn.Conv2d | nn.Linear):
+        if isinstance(part, nn.Conv2d | nn.Linear) and part.weight.requires_grad:
             nn.init.kaiming_normal_(part.weight)
             if entries and part.bias is not None and len(part.bias) % entries == 0:
                 quieten(part, entries)

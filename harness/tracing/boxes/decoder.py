@@ -10,11 +10,13 @@ from torch import Tensor
 from harness.detection.detections import Candidates
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
-from harness.tracing.boxes.columns import find_columns, resting_logits
+from harness.tracing.boxes.columns import DARKNET_ENTRIES, find_columns, moved_row, resting_row
+from harness.tracing.boxes.distances import read_distances
 from harness.tracing.boxes.formula import fit_decodings
 from harness.tracing.boxes.places import BoxPlaces, find_boxes
 from harness.tracing.boxes.probe import CandidateProbe, Misordered, Probe, Unreadable, flattened
 from harness.tracing.boxes.scores import ScorePlaces, class_chances, find_scores, sigmoid
+from harness.tracing.branches import JoinedHead, joinings
 from harness.tracing.heads import (
     FIRST_CLASS,
     OBJECTNESS,
@@ -67,14 +69,17 @@ class Decoder:
 
 
 def find_decoder(model: Model, trace: Trace, heads: list[Value]) -> Decoder | None:
-    """None if the model returns its raw heads. Raises UnreadableBoxes for any other output."""
+    """None if the model returns its raw heads. Raises UnreadableBoxes for any other output.
+
+    `heads` are its last convolutions. The decoder's are joined from them, if they are branches.
+    """
     if not heads or trace.returned == heads:
         return None
     tail = ops_after(trace, heads)
     if selection := next(filter(_selects_rows, tail), None):
         raise _refusal(selection, "it picks among them here, as a threshold or suppression does")
     try:
-        return _read_output(Probe(model, trace, heads), trace)
+        return _read_any_way(model, trace, heads)
     except Misordered as error:
         what, fix = error.args
         raise BadInput(
@@ -82,16 +87,21 @@ def find_decoder(model: Model, trace: Trace, heads: list[Value]) -> Decoder | No
             f"follow. {fix}, and take the reordering out of forward."
         ) from None
     except Unreadable as error:
-        raise _refusal(tail[-1] if tail else heads[-1].op, str(error)) from None
+        last = tail[-1] if tail else heads[-1].op
+        raise _refusal(_making_boxes(trace, heads) or last, str(error)) from None
 
 
 def clearly_makes_boxes(trace: Trace, heads: list[Value]) -> bool:
     """Whether the model works on its heads as only a detector would."""
-    if not possible_entries(heads):
-        return False
+    return _making_boxes(trace, heads) is not None
+
+
+def _making_boxes(trace: Trace, heads: list[Value]) -> Op | None:
+    if not heads or any(len(head.shape) != 4 for head in heads):
+        return None
     sides = {side for head in heads for side in head.shape[2:] if side > 1}
     tail = ops_after(trace, heads)
-    return any(_selects_rows(op) or _uses_cell_positions(op, sides) for op in tail)
+    return next((op for op in tail if _selects_rows(op) or _uses_cell_positions(op, sides)), None)
 
 
 def _selects_rows(op: Op) -> bool:
@@ -114,14 +124,38 @@ def _refusal(op: Op, reason: str) -> UnreadableBoxes:
     return UnreadableBoxes(
         f"{op.place()}: the model goes on from its raw heads to boxes that cannot be compared "
         f"with darknet's: {reason}. Make forward return the raw heads, or the decoded rows of all "
-        "cells before any clipping, threshold or suppression."
+        "cells before any clipping, threshold or suppression. For masks, keypoints, angles or "
+        "other formulas, use `export --raw`, and decode the outputs in your own code."
     )
+
+
+def _read_any_way(model: Model, trace: Trace, convolutions: list[Value]) -> Decoder | None:
+    """The first reading with known formulas. Failing that, the first at all, or its failure."""
+    decoders = []
+    failures = []
+    readings: list[Sequence[Value]] = [*joinings(convolutions), convolutions]
+    for heads in readings:
+        try:
+            decoder = _read_output(Probe(model, trace, list(heads)), trace)
+        except Unreadable as failure:
+            failures.append(failure)
+            continue
+        if decoder is None or decoder.heads:
+            return decoder
+        decoders.append(decoder)
+    if not decoders:
+        raise failures[0]
+    return decoders[0]
 
 
 def _read_output(probe: Probe, trace: Trace) -> Decoder | None:
     positions = probe.computed_outputs()
     if not positions:
         return None
+    if isinstance(head := probe.heads[0], JoinedHead):
+        entries = sum(head.joining.widths)
+        candidates = CandidateProbe(probe, positions, grids_of(probe.heads, entries), entries)
+        return _read_joined(candidates, head.joining.bins)
     # The right number of entries is likely to show in the output's shapes, so try those first.
     sides = {side for output in trace.outputs for side in output.shape}
     choices = possible_entries(probe.heads)
@@ -133,13 +167,24 @@ def _read_output(probe: Probe, trace: Trace) -> Decoder | None:
             return _read_candidates(CandidateProbe(probe, positions, grids, entries))
         except Unreadable as failure:
             failures.append(failure)
-    raise failures[0] if failures else Unreadable("the heads are not anchors × (5 + classes) deep")
+    raise failures[0] if failures else Unreadable("its heads hold more than boxes and their scores")
+
+
+def _read_joined(probe: CandidateProbe, bins: int) -> Decoder:
+    if bins:
+        found = read_distances(probe, bins)
+        return Decoder(probe.probe.heads, probe.grids, probe.positions, *found)
+    decoder = _read_candidates(probe)
+    if decoder.scores.ignores_class:
+        raise Unreadable("its scores leave out one of its branches")
+    return decoder
 
 
 def _read_candidates(probe: CandidateProbe) -> Decoder:
     height, width = probe.probe.image.shape[2:]
-    at_rest = probe(resting_logits(probe))
-    columns = find_columns(probe, at_rest)
+    resting = resting_row(probe.entries)
+    at_rest = probe(np.tile(resting, (probe.count, 1)))
+    columns = find_columns(probe, DARKNET_ENTRIES, resting, moved_row(probe.entries))
     boxes = find_boxes(columns, at_rest, probe.grids, (width, height))
 
     shape = (probe.count, probe.entries)
@@ -148,6 +193,7 @@ def _read_candidates(probe: CandidateProbe) -> Decoder:
     # One class stands out, or rounding could decide which is the best.
     best = FIRST_CLASS + logits[:, FIRST_CLASS:].argmax(1)
     logits[np.arange(probe.count), best] += 0.1
+    logits[:, FIRST_CLASS:] = logits[probe.class_owners, FIRST_CLASS:]
     output = probe(logits)
     scores = find_scores(columns, logits, output)
     decodings = fit_decodings(

@@ -1,4 +1,4 @@
-"""Which of darknet's formulas made some boxes. It does not matter where they were found."""
+"""Which formulas made some boxes. It does not matter where they were found."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def fit_decodings(
     boxes: np.ndarray,
     softmax: bool,
 ) -> list[Decoding] | None:
-    """Each head's decoding, or None if darknet has none that makes `boxes` from `logits`.
+    """Each head's decoding, or None if we know none that makes `boxes` from `logits`.
 
     Boxes are shares of the image. `resting` are those for logits of 0, so they are the anchors.
     """
@@ -35,9 +35,11 @@ def fit_decodings(
         offsets = boxes[rows, :2] * (grid.columns, grid.rows) - cell_positions([grid])
         scale = _centre_scale(logits[rows, :2], offsets)
         v5 = _grows_as_v5(logits[rows, 2:4], growth)
-        if scale is None or v5 is None:
+        is_linear = v5 is False and np.allclose(offsets, logits[rows, :2], 0, _CENTRE_SLACK)
+        if v5 is None or (scale is None and not is_linear):
             return None
-        decodings.append(Decoding(np.vectorize(_rounded)(anchors), scale, v5, softmax))
+        anchors = np.vectorize(_rounded)(anchors)
+        decodings.append(Decoding(anchors, scale or 1.0, v5, softmax, linear_centres=is_linear))
     return decodings
 
 

@@ -1,5 +1,6 @@
 """Where the boxes are in an output, and in which form and unit. No formula is assumed."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from harness.tracing.heads import Grid
 # In pixels. Beyond these, the sizes are in another unit than the centres.
 _SMALLEST_ANCHOR = 0.5
 _LARGEST_ANCHOR = 4096
+_MOST_BOX_COLUMNS = 12  # the same boxes in three forms. Every pair of columns is tried.
+_MATCH_SLACK = 1e-3  # of a cell. Float32's rounding of a box stays far below it.
 
 
 @dataclass
@@ -58,9 +61,7 @@ def find_boxes(
     if (across.first[0] < down.first[0]) != (across.second[0] < down.second[0]):
         raise Misordered("height before the width", "Swap those two filters for each anchor")
     in_cells = grid_sides(grids)
-    in_shares = np.ones_like(in_cells)
-    in_pixels = in_shares * image
-    options = [BoxPlaces(across, down, extent) for extent in (in_pixels, in_shares, in_cells)]
+    options = [BoxPlaces(across, down, extent) for extent in _extents(grids, image)]
 
     def cells_off(places: BoxPlaces) -> float:
         centres = places.read(at_rest)[:, :2] * in_cells
@@ -73,6 +74,38 @@ def find_boxes(
     if not _SMALLEST_ANCHOR <= sizes.min() <= sizes.max() <= _LARGEST_ANCHOR:
         raise Unreadable("the boxes' sizes are not in the unit of their centres")
     return best
+
+
+def match_boxes(
+    columns: list[np.ndarray],
+    flat: np.ndarray,
+    wanted: np.ndarray,
+    grids: list[Grid],
+    image: tuple[int, int],
+) -> BoxPlaces:
+    """Where `flat` holds the `wanted` boxes, which are shares of the image, in some form."""
+    in_cells = grid_sides(grids)
+
+    def find(axis: int, extent: np.ndarray) -> _Axis | None:
+        for pair in itertools.permutations(columns, 2):
+            for weights in (_CENTRE_AND_SIZE, _BOTH_EDGES, _EDGE_AND_SIZE):
+                option = _Axis(*pair, weights)
+                gaps = option.read(flat) / extent[:, [axis]] - wanted[:, axis::2]
+                if np.abs(gaps * in_cells[:, [axis]]).max() <= _MATCH_SLACK:
+                    return option
+        return None
+
+    for extent in _extents(grids, image) if len(columns) <= _MOST_BOX_COLUMNS else ():
+        if (across := find(0, extent)) and (down := find(1, extent)):
+            return BoxPlaces(across, down, extent)
+    raise Unreadable("its boxes are not the means of four distributions, as YOLOv8's are")
+
+
+def _extents(grids: list[Grid], image: tuple[int, int]) -> list[np.ndarray]:
+    """The image's size in pixels, in shares and in cells, for each candidate."""
+    in_cells = grid_sides(grids)
+    in_shares = np.ones_like(in_cells)
+    return [in_shares * image, in_shares, in_cells]
 
 
 def _find_axis(columns: Columns, at_rest: np.ndarray, centre: Role, size: Role) -> _Axis:

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.tracing.branches import JoinedHead, branches_of
 from harness.tracing.heads import Grid, ops_after, ops_before
 from harness.tracing.model import Model
 from harness.tracing.record import Op, Trace, Value, run
@@ -27,7 +28,8 @@ class Probe:
         self.heads = heads
         self.image = torch.zeros(trace.image.shape)
         self.skipped = ops_before(heads)
-        reached = {op.number for op in ops_after(trace, heads)} | {head.op.number for head in heads}
+        reached = {op.number for op in ops_after(trace, heads)}
+        reached |= {branch.op.number for branch in branches_of(heads)}
         # Outputs such as feature maps, which the heads have no part in.
         self.unrelated = {
             position
@@ -37,7 +39,11 @@ class Probe:
 
     def outputs(self, planted: list[Tensor]) -> list[Tensor]:
         """What the model returns if its heads hold `planted`."""
-        by_op = {head.op.number: values for head, values in zip(self.heads, planted, strict=True)}
+        by_op = {}
+        for head, values in zip(self.heads, planted, strict=True):
+            parts = head.split(values) if isinstance(head, JoinedHead) else [values]
+            for branch, part in zip(branches_of([head]), parts, strict=True):
+                by_op[branch.op.number] = part
 
         def plant(op: Op, results: list[Tensor]) -> None:
             if op.number in by_op:
@@ -98,6 +104,19 @@ class CandidateProbe:
         self.entries = entries
         self.count = sum(grid.size for grid in grids)
         self.shapes: list[torch.Size] = []
+        head = probe.heads[0]
+        self.shares_classes = isinstance(head, JoinedHead) and head.joining.shares_classes
+
+    @property
+    def class_owners(self) -> np.ndarray:
+        """For each candidate, the one whose class logits it has."""
+        owners = np.arange(self.count)
+        if self.shares_classes:
+            ends = np.cumsum([grid.size for grid in self.grids])
+            for own, grid in zip(np.split(owners, ends[:-1]), self.grids, strict=True):
+                by_anchor = own.reshape(grid.anchors, -1)
+                by_anchor[1:] = by_anchor[0]
+        return owners
 
     def __call__(self, logits: np.ndarray) -> np.ndarray:
         by_head = torch.from_numpy(logits).split([grid.size for grid in self.grids])

@@ -74,6 +74,15 @@ def find_scores(columns: Columns, logits: np.ndarray, flat: np.ndarray) -> Score
     raise Unreadable("its scores are not the objectness times each class's, or the best class's")
 
 
+def find_class_scores(columns: Columns, logits: np.ndarray, flat: np.ndarray) -> ScorePlaces:
+    """For a head without objectness. `logits` are only the classes'."""
+    classes = _Finder(columns, logits, flat).factor(Role.CLASSES, sigmoid(logits))
+    if not classes:
+        raise Unreadable("its scores are not the sigmoid of each class's logit")
+    _require_class_order(classes)
+    return ScorePlaces([classes])
+
+
 def _require_class_order(classes: _Factor) -> None:
     """Darknet numbers the classes as the heads hold them, and the names follow the output."""
     order = np.argsort(classes.indices[0]).tolist()

@@ -1,0 +1,48 @@
+"""The ways in which one traced model can be written as layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from harness.formats.decoding import Decoding
+from harness.formats.kinds import ALL, CV, P
+from harness.formats.network import Network
+from harness.tracing.graph import Node
+from harness.tracing.head_layers import lower_heads
+from harness.tracing.record import Trace, Value
+from harness.tracing.rewrite import rewrite
+from harness.tracing.workarounds import Workarounds
+
+
+@dataclass(frozen=True)
+class Style:
+    fork: str | None  # whose gaps are written around; None to follow the model layer by layer
+    literal: bool  # as for `lower`
+    workarounds: Workarounds = field(default_factory=Workarounds)
+
+    @classmethod
+    def for_fork(cls, fork: str, workarounds: Workarounds) -> "Style":
+        """As `export` writes. Cheap shuffles need grouped routes, which the original lacks."""
+        return cls(fork, fork == P, workarounds)
+
+    def nodes(
+        self, trace: Trace, ends: list[Value], decodings: list[Decoding] | None
+    ) -> list[Node]:
+        nodes = lower_heads(trace, ends, decodings, self.literal)
+        if self.fork:
+            nodes = rewrite(nodes, self.fork)
+        self.workarounds.apply(nodes)
+        return nodes
+
+
+def needs_workarounds(target: str | None) -> bool:
+    """Only AlexeyAB's and hank-ai's builds have the faults."""
+    return target not in (P, CV)
+
+
+def likely_styles(net: Network) -> Iterator[Style]:
+    """A cfg may follow the model literally, or be what `export` writes for some fork."""
+    seen = Workarounds.seen_in(net)
+    if seen != Workarounds():
+        yield from (Style.for_fork(fork, seen) for fork in reversed(ALL))
+    for literal in (True, False):
+        yield from (Style(fork, literal) for fork in (None, *ALL))
