@@ -1,25 +1,29 @@
 """The way back: darknet's arrays as a checkpoint, under our key names or the user's."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from harness.causes import Cause
+from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.template import fill_template
+from harness.checkpoint.write import write_pickle, write_safetensors
 from harness.errors import BadInput, inapplicable
 from harness.facts import Basis, Fact
-from harness.files import StrPath, atomic
+from harness.files import StrPath
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
+from harness.formats.sniff import is_safetensors
 from harness.reference.module import Darknet
 from harness.sources.read import read_source
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.bind import permute_inputs
+from harness.tracing.model import stored_for
 from harness.verify.faults import wrong_filters
 
 
@@ -52,21 +56,32 @@ def write_checkpoint(
         key: tensor.detach().clone(memory_format=torch.contiguous_format)
         for key, tensor in state.items()
     }
-    with atomic(output) as file:
-        if Path(output).suffix.lower() == ".safetensors":
-            from safetensors.torch import save
-
-            file.write(save(state))
-        else:
-            wrapped: Any = state
-            entry = source.checkpoint.entry if source.checkpoint and not source.binding else ""
-            for name in reversed(entry.split(".")) if entry else ():
-                wrapped = {name: wrapped}
-            try:
-                torch.save(wrapped, file)
-            except RuntimeError as error:  # how its zip writer reports a failed write
-                raise error.__context__ or error from None
+    template = source.checkpoint
+    if Path(output).suffix.lower() == ".safetensors":
+        write_safetensors(output, _spelled(state, source), template.top if template else {})
+    elif template and template.top and not is_safetensors(template.path):
+        notes += fill_template(template, _by_templates_keys(state, source, template))
+        write_pickle(output, template.top)
+    else:
+        write_pickle(output, _spelled(state, source))
     return notes
+
+
+def _spelled(state: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
+    """With the prefixes that the template's keys have, such as DataParallel's."""
+    if source.binding or not source.checkpoint:
+        return state
+    return {source.checkpoint.spelling[key]: tensor for key, tensor in state.items()}
+
+
+def _by_templates_keys(
+    state: dict[str, Tensor], source: Source, template: Checkpoint
+) -> dict[str, Tensor]:
+    if not source.binding:
+        return state
+    keys = {id(tensor): key for key, tensor in template.tensors.items()}
+    stored = stored_for(source.binding.model.module, template)
+    return {keys[id(old)]: state[key] for key, old in stored.items() if key in state}
 
 
 def _under_their_keys(
@@ -96,7 +111,7 @@ def _under_their_keys(
     for key in state:
         if key.endswith(".implicit"):  # already folded into the heads
             state[key] = torch.full_like(state[key], ".im." in f".{key}")
-    return {checkpoint.spelling[key]: tensor for key, tensor in state.items()}
+    return state
 
 
 def _memory(tensor: Tensor) -> tuple[int, torch.Size]:

@@ -146,6 +146,15 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
     return checkpoint
 
 
+def tensors_by_path(root: object) -> dict[str, Tensor]:
+    """Those of every entry."""
+    return {key: thing for _, key, thing in _walk(root, "", None, 0) if isinstance(thing, Tensor)}
+
+
+def is_average(entry: str) -> bool:
+    return bool(_EMA.search(entry))
+
+
 def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple[str, str, Any]]:
     """Each tensor and module, with the entry that it belongs to and its dotted path."""
     items = attributes(thing)

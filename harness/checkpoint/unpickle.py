@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from harness.errors import BadInput
-from harness.formats.sniff import is_safetensors
+from harness.formats.sniff import is_safetensors, kept_entries
 
 MAX_CLASSES = 300
 _NUMPY_NUMBERS = ("f2", "f4", "f8", "i2", "i4", "i8")  # as a pickled dtype names itself
@@ -34,7 +34,9 @@ class StandIn:
     def __new__(cls, *args: object) -> Any:
         # Torch's loader fills only plain dicts with items.
         is_dict = re.fullmatch(r"(?!Module|Parameter|.*[pP]redict)\w*[dD]ict", cls.__name__)
-        return OrderedDict() if is_dict else super().__new__(cls)
+        made: Any = OrderedDict() if is_dict else super().__new__(cls)
+        made.made_from = cls, args  # for writing it again
+        return made
 
     def __init__(self, *args: object) -> None:
         self.args = args
@@ -113,7 +115,7 @@ def unpickle(path: Path) -> object:
             from safetensors.torch import load, load_file
 
             tensors = load_file(path) if _has_utf8_name(path) else load(path.read_bytes())
-            return dict(sorted(tensors.items()))
+            return kept_entries(path) | dict(sorted(tensors.items()))
         return _restricted(path)
     except Exception as error:  # a broken pickle can raise anything
         reason = re.split(r"WeightsUnpickler error:", str(error))[-1].strip().split("\n")[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness.errors import BadInput
 from harness.files import StrPath
 from harness.formats import cfg, signature
-from harness.formats.sniff import CHECKPOINTS, has_checkpoint_magic
+from harness.formats.sniff import CHECKPOINTS, has_checkpoint_magic, is_our_checkpoint
 from harness.formats.weights import WeightsFile
 
 _START = 4096  # bytes that show what kind a file is
@@ -42,12 +42,10 @@ def weights_output(path: StrPath) -> Output:
 
 
 def checkpoint_output(path: StrPath) -> Output:
-    def may_replace(old: Path) -> bool:
-        return old.suffix.lower() != ".tar" or has_checkpoint_magic(old)
-
+    """Anyone else's checkpoint may be the only copy of a trained model."""
     if Path(path).suffix.lower() not in CHECKPOINTS:
         raise BadInput(f"{path}: this writes a checkpoint. Name it .pth or .safetensors.")
-    return Output(Path(path), "a checkpoint", may_replace)
+    return Output(Path(path), "a checkpoint as darknet-harness wrote it", is_our_checkpoint)
 
 
 def cfg_output(path: StrPath, text: str) -> Output:

@@ -1,10 +1,17 @@
 """Tell a checkpoint from darknet's weights, which have no signature and come under any name."""
 
+import json
+import os
 from pathlib import Path
+from typing import Any
 
 from harness.files import StrPath, existing
 
 CHECKPOINTS = (".pth", ".pt", ".ckpt", ".tar", ".safetensors")
+# In a checkpoint that we write: a zip file's comment, or a key of safetensors' metadata. Neither
+# is loaded with the tensors, so a checkpoint that training saves afterwards does not inherit it.
+OUR_MARK = "Written by darknet-harness from darknet's weights"
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 def _start(path: Path) -> bytes:
@@ -25,3 +32,34 @@ def is_checkpoint(path: StrPath) -> bool:
     if file.suffix.lower() in (*CHECKPOINTS, ".weights"):
         return file.suffix.lower() != ".weights"
     return has_checkpoint_magic(file)
+
+
+def is_our_checkpoint(path: Path) -> bool:
+    if is_safetensors(path):
+        return OUR_MARK in _metadata(path)
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - len(OUR_MARK)))
+        return file.read() == OUR_MARK.encode()
+
+
+def kept_entries(path: Path) -> dict[str, Any]:
+    """What a .safetensors file of ours keeps of its template's entries, such as `epoch`."""
+    return _json_object(_metadata(path).get(OUR_MARK))
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = _json_object(file.read(min(length, _MOST_HEADER_BYTES)))
+    metadata = header.get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def _json_object(text: Any) -> dict[str, Any]:
+    """Empty for anything else."""
+    try:
+        found = json.loads(text)
+    except (TypeError, ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
