@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from harness.api.adapt import adapt
     from harness.api.build import build
     from harness.api.check import check, demo
-    from harness.api.convert import convert, load
+    from harness.api.convert import convert
     from harness.api.export import export
     from harness.api.inspect import inspect
+    from harness.api.load import load, save
     from harness.surgery.loading import load_matching
     from harness.surgery.modules import (
         drop_classifier,
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     **{name: f"api.{name}" for name in ("adapt", "build", "check", "convert", "export", "inspect")},
     "demo": "api.check",
-    "load": "api.convert",
+    **dict.fromkeys(("load", "save"), "api.load"),
     "load_matching": "surgery.loading",
     **dict.fromkeys(("drop_classifier", "make_pool_adaptive"), "surgery.modules"),
     **dict.fromkeys(("set_classes", "set_input_channels"), "surgery.modules"),
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "load_matching",
     "make_pool_adaptive",
+    "save",
     "set_classes",
     "set_input_channels",
 ]

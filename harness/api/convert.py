@@ -1,15 +1,12 @@
-"""`convert` and `load`: from a checkpoint to darknet's weights, and back."""
+"""`convert`: from a checkpoint to darknet's weights, and back."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
 from numpy.typing import ArrayLike
-from torch import nn
 
 from harness.api.arguments import numbers, public
-from harness.console import listed
+from harness.api.load import left_out
 from harness.errors import inapplicable
 from harness.facts import Claim, assumed
 from harness.files import StrPath
@@ -18,14 +15,13 @@ from harness.forks.portability import portability
 from harness.formats.fit import read_params
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import checkpoint_output, guard, weights_output
-from harness.formats.params import Params, initial, stored
+from harness.formats.params import Params, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
 from harness.pipeline.deployment import plan_deployment
 from harness.pipeline.fit import fit_claim
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import Request
-from harness.reference.module import Darknet
 from harness.report import Reports
 from harness.sources.basis import all_claims
 from harness.sources.request import SourceRequest
@@ -157,25 +153,6 @@ def _to_checkpoint(
     from harness.api.back import write_checkpoint
 
     params = read_params(WeightsFile(weights), net, partial=True)
-    notes = write_checkpoint(net, params, output, request, verbatim) + _left_out(net, params)
+    notes = write_checkpoint(net, params, output, request, verbatim) + left_out(net, params)
     runs_on = portability(net).runs_on
     return Conversion(Path(output), Path(net.file), list(params), runs_on, "not-needed", notes)
-
-
-def _left_out(net: Network, params: dict[int, Params]) -> list[str]:
-    missing = [layer.index for layer in net.weighted if layer.index not in params]
-    return (
-        [f"The file is partial, and leaves out layers {listed(missing, 200)}."] if missing else []
-    )
-
-
-@public
-def load(cfg: StrPath, weights: StrPath | None = None) -> nn.Module:
-    """A trainable module, in eval mode. What a partial file lacks starts afresh."""
-    net, rng = read_network(cfg), np.random.default_rng(0)
-    found = read_params(WeightsFile(weights), net, partial=True) if weights else {}
-    for note in _left_out(net, found) if weights else ():
-        warnings.warn(f"{weights}: {note} They are initialised.", stacklevel=3)
-    # Copies, so that the module outlives the file.
-    params = {i: Params({name: a.copy() for name, a in p.arrays.items()}) for i, p in found.items()}
-    return Darknet(net, {x.index: params.get(x.index) or initial(x, rng) for x in net.weighted})

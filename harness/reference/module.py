@@ -1,11 +1,15 @@
 """A network as a trainable nn.Module."""
 
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from harness.errors import BadInput
+from harness.formats.decoding import Decoding
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import KERNEL_TENSORS, NORM_TENSORS, Params
@@ -97,29 +101,53 @@ class Block(nn.Module):
 
 
 class Darknet(nn.Module):
-    """Takes RGB in 0..1. A detector returns each head's raw input, any other network its output."""
+    """Takes RGB in 0..1. A detector returns each head's raw input, any other network its output.
+
+    Attributes:
+        layers: A module for each section after [net]. Any module may be put in the place of one.
+        names: The classes' names. Empty if they are not known.
+        files: Those that it was read from.
+    """
 
     def __init__(self, net: Network, params: Mapping[int, Params]) -> None:
         super().__init__()
         self.net = net
-        self.blocks: list[Block] = []
+        self.names: list[str] = []
+        self.files: list[Path] = []
+        self.layers = nn.ModuleList()
         for layer in net.layers:
             owner = layer.options.get("owner", layer.index)
             block = Block(layer, params.get(owner))
             if owner != layer.index:  # share_index: the same tensors, with its own stride
-                for name, tensor in self.blocks[owner].named_parameters():
+                for name, tensor in self.layers[owner].named_parameters():
                     module, _, attribute = name.rpartition(".")
                     setattr(block.get_submodule(module), attribute, tensor)
-            self.blocks.append(block)
-        self.layers = nn.ModuleList(self.blocks)
+            self.layers.append(block)
         self.eval()
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The layers that have not been replaced by other modules."""
+        return [part for part in self.layers if isinstance(part, Block)]
+
+    @property
+    def anchors(self) -> list[np.ndarray]:
+        """Each head's anchors, with one (width, height) in pixels a row."""
+        anchored = [head for head in self.net.heads if "mask" in head.options]
+        return [Decoding.of(self.net, head).anchors for head in anchored]
 
     def outputs(self, x: Tensor, observe: Observer | None = None) -> Iterator[tuple[Layer, Tensor]]:
         """Each layer's output in turn, holding only those that are still needed."""
+        if len(self.layers) != len(self.net.layers):
+            raise BadInput(
+                f"Expected a module for each of the {len(self.net.layers)} layers of "
+                f"{self.net.file}, found {len(self.layers)}. Routes count layers, so remove one "
+                "with nn.Identity, and add one with nn.Sequential."
+            )
         held = {IMAGE: x}
-        for block in self.blocks:
-            layer = block.layer
-            held[layer.index] = block(*(held[i] for i in layer.sources), observe=observe)
+        for layer, part in zip(self.net.layers, self.layers, strict=True):
+            inputs = [held[i] for i in layer.sources]
+            held[layer.index] = part(*inputs, observe=observe) if observe else part(*inputs)
             yield layer, held[layer.index]
             for i in self.net.spent(layer):
                 del held[i]

@@ -13,6 +13,7 @@ from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.emit import write_cfg
+from harness.tracing.loaded import with_cfg_settings
 from harness.tracing.model import Model
 from harness.tracing.record import trace
 from harness.tracing.sections import HeadOptions, find_ending
@@ -53,6 +54,7 @@ def _drafted(
             "which they are. Pass them in pixels as --anchors."
         )
     net = write_cfg(traced, ending.ends, ending.heads, draft.target, draft.file)
+    net = with_cfg_settings(net, model.module)
     source = from_model(model, checkpoint, net, traced, ending.evidence)
     source.drafted = True
     source.notes += ending.notes

@@ -18,6 +18,7 @@ from harness.tracing.attributes import (
     may_be_shared,
 )
 from harness.tracing.evidence import BoxEvidence
+from harness.tracing.loaded import FROM_ITS_CFG
 from harness.tracing.readings import (
     Unit,
     by_convention,
@@ -113,6 +114,8 @@ def _declared_masks(table: np.ndarray, evidence: BoxEvidence) -> Masks | None:
     usable = [
         masks for masks in readings if masks and all(masks) and max(map(max, masks)) < len(table)
     ]
+    if declared and declared.cfg_heads and usable:
+        return usable[0]
     for masks in usable:
         if coarser_is_larger([table[mask] for mask in masks], evidence.heads):
             return masks
@@ -164,6 +167,9 @@ def _in_pixels(
 
 def read_anchors(declared: Declared, evidence: BoxEvidence) -> Anchors:
     """From an attribute, if its unit and its order are settled."""
+    if declared.cfg_heads and declared.masks:
+        claims = [Claim(fact, Basis.READ, FROM_ITS_CFG) for fact in (Fact.ANCHORS, Fact.MASKS)]
+        return Anchors(declared.table, declared.masks, claims)
     units = likely_units(declared)
     splits = [declared.masks] if declared.masks else _usual_splits(declared.table, evidence.heads)
     readings = {

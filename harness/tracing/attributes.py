@@ -1,6 +1,6 @@
 """The anchors and masks that a module keeps as attributes, in any of the usual spellings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.tracing.heads import grids_of, possible_entries
+from harness.tracing.loaded import CfgHead, cfg_heads, cfg_scales
 from harness.tracing.model import whole_modules
 from harness.tracing.record import Trace, Value
 
@@ -30,12 +31,15 @@ class Declared:
     is_tied: bool = False  # each head has a module of its own, so the order is certain
     beside_strides: bool = False  # a tensor beside a tensor of strides, as in YOLOv5
     is_in_cells: bool = False  # for certain
+    cfg_heads: Sequence[CfgHead] = ()  # those of a module from `load`. The table is then in pixels
 
 
 def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Declared | None:
     """None unless some attribute fits the heads' channels."""
     if not possible_entries(heads):
         return None
+    if stated := cfg_heads(module, heads):
+        return _in_a_cfg(stated)
     holders = {
         name: part for name, part in module.named_modules() if _anchor_rows(part) is not None
     }
@@ -45,6 +49,19 @@ def declared_anchors(module: nn.Module, trace: Trace, heads: list[Value]) -> Dec
         if declared and declared.masks and _pick_from(declared.table, declared.masks, heads):
             return declared
     return _pooled(holders, heads)
+
+
+def _in_a_cfg(heads: list[CfgHead]) -> Declared:
+    """With the cfg's own table and masks, unless each head has another table."""
+    layers = [head.layer for head in heads]
+    if all(layer.kind == "yolo" and layer["anchors"] == layers[0]["anchors"] for layer in layers):
+        table = np.reshape(layers[0]["anchors"], (-1, 2)).astype(float)
+        masks = [list(layer["mask"]) for layer in layers]
+    else:
+        by_head = [head.decoding.anchors for head in heads]
+        table = np.vstack(by_head)
+        masks = consecutive_masks(by_head)
+    return Declared("anchors", table, masks, is_tied=True, cfg_heads=heads)
 
 
 def _pooled(holders: dict[str, nn.Module], heads: list[Value]) -> Declared | None:
@@ -72,6 +89,7 @@ def declared_masks(module: nn.Module, heads: list[Value]) -> Masks | None:
 def declared_scales(module: nn.Module) -> list[float]:
     """Each value of `scale_x_y` that any module has."""
     found = [_numbers(getattr(part, n, None)) for part in module.modules() for n in SCALE_NAMES]
+    found += [_numbers(scale) for scale in cfg_scales(module)]
     return sorted({float(v) for values in found if values is not None for v in values.flat})
 
 

@@ -21,6 +21,8 @@ class Unit(StrEnum):
 
 def likely_units(declared: Declared) -> list[Unit]:
     """Those that the numbers' size allows, the likeliest first. One alone is settled."""
+    if declared.cfg_heads:
+        return [Unit.PIXELS]
     largest = declared.table.max()
     if declared.is_in_cells and largest <= _MOST_CELLS:
         return [Unit.CELLS]

@@ -11,12 +11,13 @@ from harness.facts import Basis, Claim, Fact
 from harness.formats.decoding import SCALE_SLACK, Decoding
 from harness.formats.layer import dims
 from harness.tracing.anchors import Anchors, Unsettled, given_anchors, read_anchors, tabled
-from harness.tracing.attributes import declared_anchors
+from harness.tracing.attributes import Declared, declared_anchors
 from harness.tracing.boxes.decoder import Decoder, UnreadableBoxes, clearly_makes_boxes
 from harness.tracing.emit import Heads
 from harness.tracing.evidence import KNOWN_FORMULAS, BoxEvidence, gather_evidence
 from harness.tracing.family import yolov5_signs
 from harness.tracing.heads import possible_entries, raw_heads
+from harness.tracing.loaded import FROM_ITS_CFG, require_yolo_heads
 from harness.tracing.model import Model
 from harness.tracing.readings import MOST_SHARE
 from harness.tracing.record import Trace, Value
@@ -70,6 +71,7 @@ class Ending:
 
 def find_ending(model: Model, trace: Trace, options: HeadOptions) -> Ending:
     heads = raw_heads(trace)
+    require_yolo_heads(model.module, trace, heads)
     if not possible_entries(heads):
         if options.anchors:
             shapes = listed([dims(head.shape[1:]) for head in heads]) or "none"
@@ -89,6 +91,8 @@ def find_ending(model: Model, trace: Trace, options: HeadOptions) -> Ending:
     evidence.order_is_given = bool(options.masks)
     if evidence.decoder:
         return _measured_ending(evidence, evidence.decoder, options)
+    if evidence.declared and evidence.declared.cfg_heads:
+        return _loaded_ending(evidence, evidence.declared, options)
     if options.anchors or evidence.declared:
         return _raw_ending(evidence, options)
     return _plain_ending(trace, options)
@@ -146,6 +150,16 @@ def _require_no_contradiction(options: HeadOptions, measured: Decoding) -> None:
             f"--scale-xy {options.scale_xy:g} contradicts the model, whose own boxes have "
             f"{measured.scale:g}. Leave it out."
         )
+
+
+def _loaded_ending(evidence: BoxEvidence, declared: Declared, options: HeadOptions) -> Ending:
+    """For a module from `load`, whose cfg states everything."""
+    decodings = [head.decoding for head in declared.cfg_heads]
+    for decoding in decodings:
+        _require_no_contradiction(options, decoding)
+    anchors = _given(options, evidence) if options.anchors else read_anchors(declared, evidence)
+    claims = [*anchors.claims, Claim(Fact.DECODING, Basis.READ, FROM_ITS_CFG)]
+    return Ending(evidence.heads, Heads(anchors.table, anchors.masks, decodings), evidence, claims)
 
 
 def _raw_ending(evidence: BoxEvidence, options: HeadOptions) -> Ending:

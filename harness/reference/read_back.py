@@ -1,0 +1,78 @@
+"""The cfg and arrays of a module from `load`, after training or surgery has changed it."""
+
+from torch import Tensor, nn
+
+from harness.formats import cfg, shapes
+from harness.formats.layer import IMAGE, Layer, dims
+from harness.formats.network import Network, parse_network
+from harness.formats.params import DARKNET_EPS, KERNEL_TENSORS, Params
+from harness.reference.module import KEYS, Block, Darknet
+
+USE_EXPORT = "Write it with harness.export, which makes a new cfg."
+
+
+def kernel_of(part: nn.Module) -> nn.Module | None:
+    """The convolution or linear layer of one of `Darknet.layers`, which may be that by itself."""
+    inner = part.conv if isinstance(part, Block) else part
+    return inner if isinstance(inner, nn.Conv2d | nn.Linear) else None
+
+
+def fitted_network(module: Darknet) -> Network:
+    """The module's cfg with the channels, filters and classes that its tensors have now."""
+    net = module.net
+    sizes: dict[int, dict[str, int]] = {}
+    for layer, part in zip(net.layers, module.layers, strict=False):
+        kernel = kernel_of(part)
+        if isinstance(kernel, nn.Linear) and layer.kind == "connected":
+            sizes[layer.index] = {"output": kernel.out_features}
+        elif isinstance(kernel, nn.Conv2d) and layer.kind == "convolutional":
+            sizes[layer.index] = {"filters": kernel.out_channels, "groups": kernel.groups}
+    for head in net.heads:
+        filters = sizes.get(head.sources[0], {}).get("filters")
+        if filters and "mask" in head.options:
+            box_entries = shapes.entries(head) - head["classes"]
+            sizes[head.index] = {"classes": filters // len(head["mask"]) - box_entries}
+    changes = []
+    for index, own in sizes.items():
+        layer = net.layers[index]
+        changes.append((layer.section, {key: n for key, n in own.items() if n != layer[key]}))
+    if (channels := _input_channels(module)) != net.shape[0]:
+        changes.append((net.section, {"channels": channels}))
+    return parse_network(cfg.edit(net.text, changes), net.file)
+
+
+def _input_channels(module: Darknet) -> int:
+    """Layers before the first convolution take any number, so they all scale alike."""
+    net = module.net
+    first = net.weighted[0] if net.weighted else net.readers[IMAGE][0]
+    kernel = kernel_of(module.layers[first.index])
+    if not isinstance(kernel, nn.Conv2d):
+        return net.shape[0]
+    return net.shape[0] * kernel.in_channels // first.inputs[0][0]
+
+
+def current_params(module: Darknet, net: Network) -> dict[int, Params]:
+    """For a module in float32 on the CPU. The arrays share its memory."""
+    return {layer.index: _params(layer, module.layers[layer.index]) for layer in net.weighted}
+
+
+def _params(layer: Layer, part: nn.Module) -> Params:
+    state: dict[str, Tensor] = part.state_dict()
+    keys = KEYS if isinstance(part, Block) else {ours: key for key, ours in KERNEL_TENSORS.items()}
+    arrays = {name: state[key].contiguous().numpy() for name, key in keys.items() if key in state}
+    for name, shape in layer.arrays.items():
+        if name == "bias" and name not in arrays:  # zeros are written
+            continue
+        found = dims(arrays[name].shape) if name in arrays else "none"
+        layer.require(
+            found == dims(shape),
+            "",
+            f"expected a {name} of {dims(shape)} in layers[{layer.index}], found {found}. "
+            f"{USE_EXPORT}",
+        )
+    layer.require(
+        ("variance" in arrays) == ("variance" in layer.arrays),
+        "",
+        f"layers[{layer.index}] has a batch norm, and this section has none. {USE_EXPORT}",
+    )
+    return Params(arrays, getattr(getattr(part, "bn", None), "eps", DARKNET_EPS))
