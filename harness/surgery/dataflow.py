@@ -1,14 +1,17 @@
-"""Find a module's first and last layers by running it."""
+"""Run a module, also as in training, and find its first layers."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
+import torch
 from torch import Tensor, nn
 
 from harness.errors import BadInput
-from harness.tracing import heads
-from harness.tracing.attributes import declared_anchors
-from harness.tracing.model import Model
-from harness.tracing.record import Op, Trace, Value, trace
+from harness.formats.layer import Shape
+from harness.reference.module import Darknet
+from harness.surgery.families import is_torchvision_detector
+from harness.tracing.model import Model, batch_norms, whole_modules
+from harness.tracing.record import Op, Trace, trace
 
 Size = tuple[int, int] | None  # width and height of an input that the model accepts
 _SIDES = (224, 256, 299, 416, 128, 64, 32, 28)
@@ -18,11 +21,60 @@ _KEEP_CHANNELS = ("pad", "pool", "upsample", "clone", "_to_copy", "mul", "div", 
 def trace_somehow(model: nn.Module, size: Size) -> Trace:
     """On whichever usual input the model accepts."""
     counts = [part.in_channels for part in model.modules() if isinstance(part, nn.Conv2d)]
-    for width, height in [size] if size else [(side, side) for side in _SIDES]:
-        for count in list(dict.fromkeys([*counts[:1], 3, *sorted(counts)]))[:4]:
-            with suppress(BadInput):
+    channels = list(dict.fromkeys([*counts[:1], 3, *sorted(counts)]))[:4]
+    usual = [*_stated_sizes(model), *((side, side) for side in _SIDES)]
+    errors = []
+    for width, height in [size] if size else dict.fromkeys(usual):
+        for count in channels:
+            try:
                 return trace(Model(model), (count, height, width))
-    raise BadInput("The model runs on no usual image size. Pass size=(width, height).")
+            except BadInput as error:
+                errors.append(error)
+    if size:
+        raise errors[0]
+    raise BadInput(f"The model runs on no usual image size. Pass size=(width, height). {errors[0]}")
+
+
+def _stated_sizes(model: nn.Module) -> Iterator[tuple[int, int]]:
+    for part in whole_modules(model):
+        if isinstance(part, Darknet):
+            yield part.net.shape[2], part.net.shape[1]
+        settings = getattr(part, "pretrained_cfg", None)
+        if isinstance(settings, dict) and settings.get("fixed_input_size"):
+            _, height, width = settings["input_size"]
+            yield width, height
+
+
+def input_shape(traced: Trace) -> Shape:
+    _, channels, height, width = traced.image.shape
+    return channels, height, width
+
+
+@contextmanager
+def as_in_training(module: nn.Module) -> Iterator[None]:
+    """Make a trace take the branches that only training takes, and learn nothing from it."""
+    norms = set(batch_norms(module))  # they would refuse a batch of one
+    branching = [part for part in module.modules() if list(part.children()) and part not in norms]
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+
+    def switch(*_: object) -> None:  # a trace sets eval mode first, and restores each mode after
+        for part in branching:
+            part.training = True
+
+    with module.register_forward_pre_hook(switch):
+        try:
+            yield
+        finally:
+            with torch.inference_mode():
+                for buffer, saved in buffers:
+                    buffer.copy_(saved)
+
+
+def trace_training(module: nn.Module, size: Size) -> Trace | None:
+    """None for a model that needs more than an image in training, such as targets."""
+    with as_in_training(module), suppress(BadInput):
+        return trace_somehow(module, size)
+    return None
 
 
 def weight_key(traced: Trace, op: Op) -> str:
@@ -53,28 +105,17 @@ def first_convolutions(traced: Trace) -> list[Op]:
     return found
 
 
-def last_chain(end: Value) -> list[Op]:
-    """A last layer's operations, from its kernel to the raw output."""
-    ops = [end.op]
-    while ops[0].name not in heads.KERNELS:
-        ops.insert(0, ops[0].inputs[0].op)
-    return ops
+def layer_path(traced: Trace, op: Op) -> str:
+    """The module that owns an operation's kernel."""
+    return weight_key(traced, op).removesuffix("weight").removesuffix(".")
 
 
-def anchor_counts(
-    module: nn.Module, traced: Trace, ends: list[Value], given: int | None
-) -> list[int]:
-    """For each last layer; 0 for a classifier's."""
-    if given and ends:
-        return [given] * len(ends)
-    if ends and all(len(y.shape) == 2 or y.shape[2:] == (1, 1) for y in traced.outputs):
-        return [0] * len(ends)
-    entries = next((y.shape[-1] for y in traced.outputs if len(y.shape) in (3, 5)), 0)
-    if entries and all(end.shape[1] % entries == 0 for end in ends):
-        return [end.shape[1] // entries for end in ends]
-    declared = declared_anchors(module, traced, ends)
-    if declared and declared.masks:
-        return [len(mask) for mask in declared.masks]
-    raise BadInput(
-        "The model is no classifier. For a YOLO, pass anchors=, the number in each head."
-    )
+def first_layers(module: nn.Module, size: Size) -> list[str]:
+    """The paths of the convolutions that read the image."""
+    if is_torchvision_detector(module):  # it normalises and batches the images before that
+        return [f"backbone.{path}" for path in first_layers(module.get_submodule("backbone"), size)]
+    traced = trace_somehow(module, size)
+    paths = [layer_path(traced, op) for op in first_convolutions(traced)]
+    if not paths:
+        raise BadInput("Expected a convolution that reads the image, found none. Edit the model.")
+    return list(dict.fromkeys(paths))

@@ -12,8 +12,8 @@ from harness.errors import BadInput
 from harness.files import StrPath
 from harness.formats.layer import dims
 from harness.surgery import rules
-from harness.surgery.dataflow import Size, first_convolutions, trace_somehow, weight_key
-from harness.surgery.modules import to_array
+from harness.surgery.dataflow import Size, first_layers
+from harness.surgery.editing import to_array
 from harness.tracing.model import stored_for, unwrapped
 
 Dims = tuple[int, ...]
@@ -58,8 +58,7 @@ def load_matching(
         for key, t in found.items()
     ):
         with suppress(BadInput):  # then they are reported as skipped
-            traced = trace_somehow(module, size)
-            firsts = [weight_key(traced, op) for op in first_convolutions(traced)]
+            firsts = [f"{path}.weight".lstrip(".") for path in first_layers(module, size)]
     for key, tensor in found.items():
         have, want = tuple(tensor.shape), tuple(own[key].shape) if key in own else None
         if have == want:

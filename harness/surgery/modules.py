@@ -1,67 +1,34 @@
-"""Surgery on any nn.Module, in place. Layers are found by data flow, never by name."""
+"""Surgery on any nn.Module, in place. Each function says on standard error what it changed."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from harness.checkpoint.load import NAME_KEYS, name_list
+from harness.console import listed
 from harness.errors import BadInput
-from harness.formats.params import NORM_TENSORS
-from harness.surgery import rules
-from harness.surgery.dataflow import (
-    Size,
-    anchor_counts,
-    first_convolutions,
-    last_chain,
-    trace_somehow,
-    weight_key,
-)
-from harness.tracing import heads
-from harness.tracing.model import Model, unwrapped, whole_modules
-from harness.tracing.record import Op, Trace, ancestry, trace
+from harness.surgery import metadata, rules
+from harness.surgery.attaching import attach_head, detach_heads
+from harness.surgery.dataflow import Size, first_layers, input_shape, trace_somehow
+from harness.surgery.editing import editing, replace_tensor, to_array
+from harness.surgery.families import is_a, known_heads
+from harness.surgery.finding import Runs, find_heads
+from harness.surgery.heads import Heads, rebuild
+from harness.tracing.model import Model, unwrapped
+from harness.tracing.record import ancestry, trace
 
 M = TypeVar("M", bound=nn.Module)
-_COUNTS = ("nc", "no", "num_classes", "n_classes", "classes", "bbox_attrs")
 
 
-class _Edits:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.undo: list[tuple[Any, str, Any]] = []
-
-    def set(self, owner: Any, name: str, value: Any) -> None:
-        self.undo.append((owner, name, old := getattr(owner, name)))
-        if isinstance(value, np.ndarray):
-            value = torch.from_numpy(np.ascontiguousarray(value)).to(old)
-            value = (
-                nn.Parameter(value, old.requires_grad) if isinstance(old, nn.Parameter) else value
-            )
-        setattr(owner, name, value)
-
-    def locate(self, key: str) -> tuple[Any, str]:
-        path, _, name = key.rpartition(".")
-        return self.model.get_submodule(path), name
-
-
-@contextmanager
-def _editing(model: nn.Module) -> Iterator[_Edits]:
-    """A change that fails leaves the model as it was."""
-    edits = _Edits(model)
-    try:
-        yield edits
-    except BaseException:
-        for owner, name, old in reversed(edits.undo):
-            setattr(owner, name, old)
-        raise
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+def _network_of(model: Any) -> nn.Module:
+    """Without DataParallel, or ultralytics' YOLO, whose `train` starts a whole training run."""
+    if is_a(model, "ultralytics", "Model"):
+        model.predictor = None  # a cache, which holds a copy of the network
+        model = model.model
+    if not isinstance(model, nn.Module):
+        raise BadInput(f"Expected an nn.Module, found {type(model).__name__}. Load it first.")
+    return unwrapped(model)
 
 
 def set_input_channels(
@@ -74,18 +41,22 @@ def set_input_channels(
     size: Size = None,
 ) -> M:
     """Take `channels` inputs. `order` first selects or reorders the old ones: (2, 1, 0) is BGR."""
-    module = unwrapped(model)
-    traced = trace_somehow(module, size)
-    with _editing(module) as edits:
-        for key in dict.fromkeys(weight_key(traced, op) for op in first_convolutions(traced)):
-            conv, _ = edits.locate(key)
-            edits.set(
-                conv,
-                "weight",
-                rules.refit_kernel(to_array(conv.weight), channels, fill, order, seed),
-            )
-            edits.set(conv, "in_channels", channels := conv.weight.shape[1])
-        trace(Model(module), (channels or 0, *traced.image.shape[2:]))  # type: ignore[arg-type]
+    module = _network_of(model)
+    with editing(module) as remarks:
+        old, height, width = input_shape(trace_somehow(module, size))
+        paths = first_layers(module, (width, height))
+        convolutions: list[Any] = [module.get_submodule(path) for path in paths]
+        for conv in convolutions:
+            kernel = rules.refit_kernel(to_array(conv.weight), channels, fill, order, seed)
+            replace_tensor(conv, "weight", kernel, trainable=conv.weight.requires_grad)
+            conv.in_channels = kernel.shape[1]
+        count = convolutions[0].in_channels
+        refit = partial(rules.refit_statistic, count=count, fill=fill, order=order)
+        metadata.follow_channels(module, paths, old, count, refit)
+        trace(Model(module), (count, height, width))
+        remarks.append(f"The model took {old} input channels, and now takes {count}.")
+        if count > old and not all(conv.weight.requires_grad for conv in convolutions):
+            remarks.append(f"Unfreeze {listed(paths)}, or the new channels will not be learnt.")
     return model
 
 
@@ -95,110 +66,112 @@ def set_classes(
     *,
     keep: Sequence[int] | None = None,
     anchors: int | None = None,
+    head: str | Sequence[str] = (),
     seed: int = 0,
     size: Size = None,
 ) -> M:
-    """Give a classifier or a YOLO `classes` outputs, starting with the old ones in `keep`.
+    """Give every head `classes` outputs, or give a backbone a new head.
 
-    `anchors` is the number in each head, for a detector that does not reveal it.
+    Args:
+        model: A classifier, a backbone, a segmentation model or a detector.
+        classes: The new total. Default: as many as are kept.
+        keep: The old classes to start with, in their new order.
+        anchors: The number in each head, for a YOLO that does not reveal it.
+        head: The paths of the layers that score the classes, where data flow does not show them.
+        seed: For the new filters.
+        size: The width and height of an input, for a model that accepts no usual one.
     """
-    module = unwrapped(model)
-    traced = trace_somehow(module, size)
-    ends = heads.raw_heads(traced)
-    counts = anchor_counts(module, traced, ends, anchors)
-    with _editing(module) as edits:
-        for end, count in zip(ends, counts, strict=True):
-            fixed, width = 5 * bool(count), end.shape[1]
-            old, rest = divmod(width - fixed * count, count or 1)
-            if rest or old < 1:
+    module = _network_of(model)
+    with editing(module) as remarks:
+        runs = Runs(module, size)
+        heads = _heads(runs, anchors, head)
+        if heads.layers:
+            plan = _plan(heads, classes, keep)
+            for layer in heads.layers:
+                rebuild(module, layer, heads.classes, plan, seed)
+            paths = heads.paths
+            remarks.append(
+                f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}."
+            )
+        else:
+            if classes is None or keep:
                 raise BadInput(
-                    f"{end.op.place()}: {width} channels are not {count} × (5 + classes)."
+                    "The model ends in features, so it has no classes to keep. Pass only their "
+                    "number for a new head. If its last layer does score classes, pass it as head=."
                 )
-            plan = rules.plan_classes(old, classes, keep, bool(count))
-            rows = rules.head_rows(plan, old, count or 1, fixed)
-            for op in last_chain(end):
-                _pick(edits, traced, op, rows, bool(count), seed)
-        follow = {old: len(plan)} | ({old + 5: len(plan) + 5} if count else {})
-        for part, name in ((part, name) for part in module.modules() for name in _COUNTS):
-            if type(value := getattr(part, name, None)) is int and value in follow:
-                edits.set(part, name, follow[value])
-        for part, key in itertools.product(whole_modules(module), NAME_KEYS):
-            if len(names := name_list(getattr(part, key, None))) == old:
-                edits.set(part, key, _in_form_of(key, rules.plan_names(plan, names)))
-        trace(Model(module), traced.image.shape[1:])  # type: ignore[arg-type]
+            plan = rules.plan_classes(0, classes, [], detector=False)
+            paths = attach_head(runs, classes, seed)
+            remarks.append("The model had no classifier, so it keeps every layer and gets one.")
+        metadata.follow_classes(module, paths, heads.classes, plan)
+        runs.repeat(heads.classes, None if heads.is_detector else len(plan))
     return model
 
 
-def _in_form_of(key: str, names: list[str]) -> list[str] | dict[str, int]:
-    return {name: number for number, name in enumerate(names)} if key == "class_to_idx" else names
+def _heads(runs: Runs, anchors: int | None, named: str | Sequence[str]) -> Heads:
+    paths = [named] if isinstance(named, str) else list(named)
+    known = None if paths else known_heads(runs.module)
+    return known or find_heads(runs, anchors, paths)
 
 
-def _pick(edits: _Edits, traced: Trace, op: Op, rows: np.ndarray, quiet: bool, seed: int) -> None:
-    if op.name in heads.KERNELS:
-        owner, _ = edits.locate(weight_key(traced, op))
-        if op.args.get("groups", 1) > 1:
-            raise BadInput(f"{op.place()}: a grouped last layer cannot change its classes.")
-        edits.set(owner, "out_channels" if op.name == "convolution" else "out_features", len(rows))
-        found = [(owner, "weight", "kernel")] + [(owner, "bias", "bias")] * (owner.bias is not None)
-    else:  # a batch norm or an implicit layer, which must leave a new class's logit alone
-        stored = {
-            k: traced.keys.get(t.data_ptr())
-            for k, t in op.args.items()
-            if isinstance(t, Tensor) and t.numel() > 1
-        }
-        neutral = "gamma" if op.name == "mul" else "mean"
-        found = [
-            (*edits.locate(key), NORM_TENSORS.get(arg, neutral))
-            for arg, key in stored.items()
-            if key
-        ]
-    for owner, name, role in found:
-        array = to_array(getattr(owner, name))
-        axis = 0 if role == "kernel" else int(np.argmax(array.shape))
-        picked = rules.pick_rows(role, np.moveaxis(array, axis, 0), rows, quiet, seed)
-        edits.set(owner, name, np.moveaxis(picked, 0, axis))
-        if hasattr(owner, "num_features"):
-            edits.set(owner, "num_features", len(rows))
-
-
-def drop_classifier(model: M, *, size: Size = None) -> M:
-    """Replace the last layer with the identity, so that the model returns its features."""
-    module = unwrapped(model)
-    traced = trace_somehow(module, size)
-    ends = heads.raw_heads(traced)
-    if len(ends) != 1 or last_chain(ends[0])[1:]:
+def _plan(heads: Heads, classes: int | None, keep: Sequence[int] | None) -> list[int]:
+    plan = rules.plan_classes(heads.classes, classes, keep, heads.is_detector)
+    if not heads.has_background:
+        return plan
+    if len(plan) < 2 or plan[0] > 0:
         raise BadInput(
-            f"Expected a classifier that ends in one plain layer, found {len(ends)} ends."
+            "Class 0 of this detector is the background. Count it among the classes, and start "
+            "keep= with 0."
         )
-    with _editing(module) as edits:
-        edits.set(
-            *edits.locate(weight_key(traced, ends[0].op).removesuffix(".weight")), nn.Identity()
-        )
-        trace(Model(module), traced.image.shape[1:])  # type: ignore[arg-type]
+    return [0, *plan[1:]]
+
+
+def drop_classifier(model: M, *, head: str | Sequence[str] = (), size: Size = None) -> M:
+    """Replace every classifier with the identity, so that the model returns its features.
+
+    `head` and `size` are as for `set_classes`.
+    """
+    module = _network_of(model)
+    with editing(module) as remarks:
+        runs = Runs(module, size)
+        heads = _heads(runs, None, head)
+        if heads.is_detector:
+            raise BadInput("Expected a classifier, found a detector. Take its backbone instead.")
+        if not heads.layers:
+            raise BadInput(
+                "The model has no classifier to drop: it ends in features already. If its last "
+                "layer does score classes, pass it as head=."
+            )
+        detach_heads(runs, heads)
+        metadata.follow_classes(module, heads.paths, heads.classes, [])
+        runs.repeat(heads.classes, None)
+        remarks.append("The model now returns its features.")
     return model
 
 
 def make_pool_adaptive(model: M, *, size: Size = None) -> M:
     """Make the last pool give its present output size for any input, so that other sizes work."""
-    module = unwrapped(model)
-    traced = trace_somehow(module, size)
-    values = sorted(ancestry(traced.outputs), key=lambda value: value.op.number)
-    last = next((v for v in reversed(values) if "pool" in v.op.name or v.op.name == "mean"), None)
-    if last and (last.op.name == "mean" or "adaptive" in last.op.name):
-        return model
-    pool = module.get_submodule(last.op.module) if last else None
-    uses = sum(op.module == last.op.module for op in traced.ops) if last else 0
-    if not last or not isinstance(pool, nn.AvgPool2d | nn.MaxPool2d) or uses > 1:
-        raise BadInput("Expected the last pool to be a module of its own. Edit forward instead.")
-    shape = last.shape[2], last.shape[3]
-    with _editing(module) as edits:
-        if shape == (1, 1):
-            new: nn.Module = (
-                nn.AdaptiveAvgPool2d(1)
-                if isinstance(pool, nn.AvgPool2d)
-                else nn.AdaptiveMaxPool2d(1)
+    module = _network_of(model)
+    with editing(module) as remarks:
+        traced = trace_somehow(module, size)
+        values = sorted(ancestry(traced.outputs), key=lambda value: value.op.number)
+        pools = [value for value in values if "pool" in value.op.name or value.op.name == "mean"]
+        if pools and (pools[-1].op.name == "mean" or "adaptive" in pools[-1].op.name):
+            remarks.append("The last pool takes any size already.")
+            return model
+        path = pools[-1].op.module if pools else ""
+        pool = module.get_submodule(path)
+        uses = sum(op.module == path for op in traced.ops)
+        if not path or not isinstance(pool, nn.AvgPool2d | nn.MaxPool2d) or uses > 1:
+            raise BadInput(
+                "Expected the last pool to be a module of its own. Edit forward instead."
             )
-        else:  # its windows are not adaptive ones, so keep them
-            new = nn.Sequential(pool, nn.AdaptiveAvgPool2d(shape))
-        edits.set(*edits.locate(last.op.module), new)
+        _, _, height, width = pools[-1].shape
+        module.set_submodule(path, _adaptive(pool, height, width))
+        remarks.append(f"The last pool now gives {height}×{width} cells for any input.")
     return model
+
+
+def _adaptive(pool: nn.AvgPool2d | nn.MaxPool2d, height: int, width: int) -> nn.Module:
+    if (height, width) != (1, 1):  # its windows are not adaptive ones, so keep them
+        return nn.Sequential(pool, nn.AdaptiveAvgPool2d((height, width)))
+    return nn.AdaptiveAvgPool2d(1) if isinstance(pool, nn.AvgPool2d) else nn.AdaptiveMaxPool2d(1)

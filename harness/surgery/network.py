@@ -59,6 +59,11 @@ def set_channels(
     return _edited(net, [(net.section, {"channels": count or net.shape[0]})], firsts), changed
 
 
+def _gives_scores(net: Network, last: Layer) -> bool:
+    is_judged = any(layer.kind in ("softmax", "cost") for layer in net.layers[last.index :])
+    return is_judged or last["activation"] in ("linear", "logistic")
+
+
 def set_classes(
     net: Network, params: Weights, plan: list[int], seed: int
 ) -> tuple[Network, Weights]:
@@ -83,6 +88,12 @@ def set_classes(
             raise BadInput(
                 f"{last.place()}: expected a classifier's last layer, with one filter a class."
             )
+        last.require(
+            _gives_scores(net, last),
+            "activation",
+            "its activation, with no [softmax] after it, shows a backbone and not a classifier. "
+            "Add a head to a copy of the cfg, and pass that as --into.",
+        )
         rows[last.index] = np.array(plan)
     changed = dict(params)
     for index, picked in rows.items():

@@ -40,6 +40,19 @@ def refit_kernel(
     return np.concatenate([kernel, extra], 1)
 
 
+def refit_statistic(
+    values: Sequence[float], count: int, fill: str, order: Sequence[int] | None
+) -> list[float]:
+    """Each channel's mean or deviation, to go with the kernel that `refit_kernel` makes."""
+    kept = list(values) if order is None else [values[i] for i in order]
+    average = sum(kept) / len(kept)
+    if count == 1:
+        return [average]
+    if fill == "repeat":
+        return [kept[i % len(kept)] for i in range(count)]
+    return kept[:count] + [average] * (count - len(kept))
+
+
 def plan_classes(
     old: int, count: int | None, keep: Sequence[int] | None, detector: bool
 ) -> list[int]:

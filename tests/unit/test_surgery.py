@@ -1,3 +1,4 @@
+import pickle
 import re
 import struct
 from pathlib import Path
@@ -12,8 +13,9 @@ from harness.formats.network import read_network
 from harness.formats.signature import signed
 from harness.formats.weights import WeightsFile
 from tests.support import classifiers, detectors
-from tests.support.common import CFG, CHECKPOINT, converted, sample, saved
+from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, sample, saved
 from tests.support.seeded import photos, seeded
+from tests.support.surgery import changed, copied, refused
 
 X = photos((3, 192, 192), 2)
 
@@ -113,6 +115,105 @@ def test_a_classifier():
     old = model(X)
     close(harness.set_classes(model, 3, keep=[7, 5])(X)[:, :2], old[:, [7, 5]])
     assert harness.drop_classifier(model)(torch.ones(1, 3, 300, 260)).shape == (1, 2048)
+
+
+class Backbone(nn.Module):
+    """Its forward has no place for a head."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 8, 3, 2)
+
+    def forward(self, x):
+        return self.conv(x).relu().mean((2, 3))
+
+
+def test_a_backbone_with_no_place_for_a_head_gets_one(capsys):
+    model = Backbone().double()
+    before = copied(model)
+    harness.set_classes(model, 6)
+    assert "new_head: added Linear(in_features=8, out_features=6" in capsys.readouterr().err
+    assert not changed(model, before)
+    scores = pickle.loads(pickle.dumps(model))(X.double())
+    assert scores.shape == (2, 6)
+    close(harness.set_classes(model, keep=[4])(X.double()), scores[:, [4]])
+
+
+def test_scores_that_look_like_features_can_be_named():
+    model = Backbone()
+    old = model(X)
+    refused(harness.set_classes, model, keep=[4], match="pass it as head=")
+    close(harness.set_classes(model, keep=[4], head="conv")(X), old[:, [4]])
+
+
+def test_a_linear_layer_before_a_dropped_classifier_is_no_classifier():
+    model = nn.Sequential(Backbone(), nn.Linear(8, 5), nn.Linear(5, 3), nn.Softmax(1))
+    features = model[:2](X)
+    assert harness.drop_classifier(model)(X).equal(features)
+    refused(harness.drop_classifier, model, match="no classifier to drop")
+    assert harness.set_classes(model, 6)[:2](X).equal(features)
+    assert model(X).shape == (2, 6)
+
+
+class TwoTasks(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        self.backbone = Backbone()
+        self.colour = nn.Linear(8, 4)
+        self.shape = nn.Linear(8, shapes)
+
+    def forward(self, x):
+        return self.colour(self.backbone(x)), self.shape(self.backbone(x))
+
+
+class NeedsTargets(TwoTasks):
+    def forward(self, x, targets=None):
+        colour, shape = super().forward(x)
+        return (colour - targets) + (shape - targets) if self.training else colour
+
+
+def test_heads_of_different_tasks_have_to_be_named():
+    model = TwoTasks(7)
+    refused(harness.set_classes, model, 6, match="4 in colour, 7 in shape.*head=")
+    assert [y.shape[1] for y in harness.set_classes(model, 6, head="shape")(X)] == [4, 6]
+
+
+def test_a_head_that_training_may_use_is_not_left_behind():
+    model = NeedsTargets(4)
+    refused(harness.set_classes, model, 6, match=r"head=\['colour', 'shape'\]")
+    harness.set_classes(model, 6, head=["colour", "shape"])
+    assert model(X, torch.ones(2, 6)).shape == (2, 6)
+
+
+def test_rows_of_boxes_are_not_taken_for_a_classifiers_scores():
+    class Rows(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).permute(0, 2, 3, 1).reshape(-1, self.out_channels // 2)
+
+    model = Rows(3, 16, 8, 8)
+    refused(harness.set_classes, model, 6, match="pass anchors=")
+    assert harness.set_classes(model, 6, anchors=2)(X).shape[1] == 11
+
+
+def test_a_forward_that_knows_the_old_count_is_refused():
+    class Reshaped(TwoTasks):
+        def forward(self, x):
+            return self.colour(self.backbone(x)).view(-1, 4)
+
+    refused(harness.set_classes, Reshaped(1), 8, match="Expected 8 classes")
+
+
+def test_the_last_layer_of_a_backbones_file_is_not_replaced(here):
+    cfg = cfg_file("[convolutional] filters=8 size=3 activation=leaky [avgpool]")
+    weights = harness.save(harness.load(cfg), "backbone").weights
+    with pytest.raises(BadInput, match="a backbone and not a classifier"):
+        harness.adapt(weights, cfg=cfg, classes=6, output="a")
+    with_head = cfg_file(
+        "[convolutional] filters=8 size=3 activation=leaky [avgpool] "
+        "[connected] output=6 activation=linear",
+        path="head.cfg",
+    )
+    assert harness.adapt(weights, cfg=cfg, into=with_head, output="a").initialised == [2]
 
 
 def test_case_22_shape_tolerant_loading(here):

@@ -1,0 +1,101 @@
+"""A change to a module is made whole and reported, or else undone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.console import listed, say
+from harness.formats.layer import dims
+from harness.surgery.metadata import ATTRIBUTES
+
+# The attributes in which a module registers things. Any other is assigned to, and never edited.
+_REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
+
+
+@contextmanager
+def editing(module: nn.Module) -> Iterator[list[str]]:
+    """Yields a list for remarks. They go to standard error, followed by all that has changed."""
+    before = _Snapshot(module)
+    remarks: list[str] = []
+    try:
+        yield remarks
+    except BaseException:
+        before.restore()
+        raise
+    lines = [*remarks, *(f"  {change}" for change in before.changes())]
+    say("\n".join(lines))
+
+
+class _Snapshot:
+    """It refers to the module's tensors, and copies none."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.parts = dict(module.named_modules())
+        self.tensors = _tensors(module)
+        self.attributes = {path: dict(vars(part)) for path, part in self.parts.items()}
+        registries = [vars(part).get(name) for part in self.parts.values() for name in _REGISTRIES]
+        self.registries = [(own, dict(own)) for own in registries if isinstance(own, dict)]
+
+    def restore(self) -> None:
+        attributes = [(vars(part), self.attributes[path]) for path, part in self.parts.items()]
+        for current, saved in [*attributes, *self.registries]:
+            current.clear()
+            current.update(saved)
+
+    def changes(self) -> Iterator[str]:
+        for path, part in self.module.named_modules():
+            old = self.parts.get(path)
+            if old is not None and part is old:
+                yield from self._changed_attributes(path, part)
+            elif old is None:
+                yield f"{path}: added {_brief(part)}"
+            elif _brief(old) != _brief(part) or list(part.parameters(recurse=False)):
+                yield f"{path}: {_brief(old)} is now {_brief(part)}"
+        parts = dict(self.module.named_modules())
+        for key, tensor in _tensors(self.module).items():
+            path = key.rpartition(".")[0]
+            old_tensor = self.tensors.get(key, tensor)
+            if parts[path] is self.parts.get(path) and tensor is not old_tensor:
+                yield f"{key}: {dims(old_tensor.shape)} is now {dims(tensor.shape)}"
+
+    def _changed_attributes(self, path: str, part: nn.Module) -> Iterator[str]:
+        saved = self.attributes[path]
+        for name in ATTRIBUTES:
+            old = saved.get(name)
+            new = vars(part).get(name)
+            if new is not old and repr(new) != repr(old):
+                yield f"{path}.{name}: {_difference(old, new)}".lstrip(".")
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _brief(part: nn.Module) -> str:
+    return f"{type(part).__name__}({part.extra_repr()})"
+
+
+def _difference(old: Any, new: Any) -> str:
+    if isinstance(new, int):
+        return f"{old} is now {new}"
+    if isinstance(new, dict) and isinstance(old, dict) and old.keys() == new.keys():
+        return "new " + listed([key for key in new if repr(new[key]) != repr(old[key])])
+    if isinstance(new, dict | list | tuple):
+        return f"now [{listed(list(new.values() if isinstance(new, dict) else new))}]"
+    return "reset"
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
+
+
+def replace_tensor(owner: nn.Module, name: str, array: np.ndarray, trainable: bool) -> None:
+    """With the old one's type and device."""
+    old = getattr(owner, name)
+    new = torch.from_numpy(np.ascontiguousarray(array)).to(old)
+    setattr(owner, name, nn.Parameter(new, trainable) if isinstance(old, nn.Parameter) else new)

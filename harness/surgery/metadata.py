@@ -1,0 +1,153 @@
+"""What a model says about its own channels and classes, kept true after surgery."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from harness.checkpoint.load import NAME_KEYS, name_list
+from harness.errors import BadInput
+from harness.reference.module import Darknet
+from harness.reference.read_back import fitted_network
+from harness.surgery import rules
+from harness.tracing.heads import FIRST_CLASS
+from harness.tracing.model import whole_modules
+
+_CLASS_COUNTS = ("nc", "num_classes", "n_classes", "classes", "num_columns")  # the last is SSD's
+_ENTRY_COUNTS = ("no", "bbox_attrs")  # the box's entries and the classes together
+_CHANNEL_COUNTS = ("in_chans", "in_channels", "n_channels", "num_channels", "input_channels")
+_TIMM_SETTINGS = ("pretrained_cfg", "default_cfg")
+_NORMALISATION = ("image_mean", "image_std")  # of a torchvision detector
+# All that is reported as changed. A convolution's `in_channels` shows in its kernel's shape.
+ATTRIBUTES = tuple(
+    dict.fromkeys(
+        (
+            *_CLASS_COUNTS,
+            *_ENTRY_COUNTS,
+            *(name for name in _CHANNEL_COUNTS if name != "in_channels"),
+            *NAME_KEYS,
+            *_NORMALISATION,
+            "pretrained_cfg",
+            "yaml",
+            "criterion",
+        )
+    )
+)
+
+Refit = Callable[[Sequence[float]], list[float]]  # a value for each old channel, to the new ones
+
+
+def is_timm(part: nn.Module) -> bool:
+    return hasattr(part, "reset_classifier") and hasattr(part, "get_classifier")
+
+
+def _around(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
+    """The modules that hold any of these layers."""
+    return [
+        part
+        for name, part in module.named_modules()
+        if not name or any(path.startswith(f"{name}.") for path in paths)
+    ]
+
+
+def _follow(part: nn.Module, names: Sequence[str], old: int, new: int) -> None:
+    for name in names:
+        value = vars(part).get(name)
+        if type(value) is int and value == old:
+            setattr(part, name, new)
+
+
+def _update(part: nn.Module, name: str, changes: dict[str, Any]) -> None:
+    """Change those keys that a dict of settings has, in a copy: other models may share it."""
+    settings = vars(part).get(name)
+    if isinstance(settings, dict):
+        setattr(part, name, {key: changes.get(key, value) for key, value in settings.items()})
+
+
+def follow_classes(module: nn.Module, paths: Sequence[str], old: int, plan: list[int]) -> None:
+    """`paths` are the heads. A backbone has 0 classes."""
+    count = len(plan)
+    holders = _around(module, paths)
+    for part in module.modules():
+        # A backbone inside the model has a count of its own.
+        if part in holders or (old and not is_timm(part)):
+            _follow(part, _CLASS_COUNTS, old, count)
+            bins = vars(part).get("reg_max")  # for each of a box's four sides, from YOLOv8 on
+            box_entries = 4 * bins if isinstance(bins, int) else FIRST_CLASS
+            _follow(part, _ENTRY_COUNTS, old + box_entries, count + box_entries)
+    for part in dict.fromkeys([*holders, *whole_modules(module)]):
+        _follow_names(part, old, plan)
+    for part in holders:
+        if is_timm(part):
+            _follow_timms_classes(part, old, plan)
+        _update(part, "yaml", {"nc": count})
+        if hasattr(part, "init_criterion") and hasattr(part, "criterion"):
+            delattr(part, "criterion")  # ultralytics builds its loss again, for the new count
+    _follow_cfg(module)
+
+
+def _follow_names(part: nn.Module, old: int, plan: list[int]) -> None:
+    for key in NAME_KEYS:
+        value = vars(part).get(key)
+        if not isinstance(value, list | tuple | dict) or len(value) != old:
+            continue
+        if len(names := name_list(value)) != old:
+            continue
+        new = rules.plan_names(plan, names)
+        if not isinstance(value, dict):
+            setattr(part, key, new)
+        elif key == "class_to_idx" or any(type(number) is int for number in value.values()):
+            setattr(part, key, {name: number for number, name in enumerate(new)})
+        else:
+            setattr(part, key, dict(enumerate(new)))
+
+
+def _follow_timms_classes(part: nn.Module, old: int, plan: list[int]) -> None:
+    vars(part)["num_classes"] = len(plan)  # even if it was stale
+    labels = name_list(vars(part).get("pretrained_cfg", {}).get("label_names"))
+    changes = {
+        "num_classes": len(plan),
+        "label_names": rules.plan_names(plan, labels if len(labels) == old else ()),
+        "label_descriptions": None,
+        "label_offset": 0,
+    }
+    for name in _TIMM_SETTINGS:
+        _update(part, name, changes)
+
+
+def follow_channels(
+    module: nn.Module, paths: Sequence[str], old: int, count: int, refit: Refit
+) -> None:
+    """`paths` are the first convolutions."""
+    for part in _around(module, paths):
+        _follow(part, _CHANNEL_COUNTS, old, count)
+        _update(part, "yaml", {"channels": count, "ch": count})
+        for name in _TIMM_SETTINGS:
+            _update(part, name, _timms_input(vars(part).get(name), count, old, refit))
+    for part in module.modules():
+        for name in _NORMALISATION:
+            values = vars(part).get(name)
+            if isinstance(values, list | tuple) and len(values) == old:
+                setattr(part, name, refit(values))
+    _follow_cfg(module)
+
+
+def _timms_input(settings: Any, count: int, old: int, refit: Refit) -> dict[str, Any]:
+    if not isinstance(settings, dict):
+        return {}
+    changes: dict[str, Any] = {}
+    for key in ("input_size", "test_input_size", "min_input_size"):
+        if settings.get(key):
+            changes[key] = (count, *settings[key][1:])
+    for key in ("mean", "std"):
+        if len(settings.get(key) or ()) == old:
+            changes[key] = tuple(refit(settings[key]))
+    return changes
+
+
+def _follow_cfg(module: nn.Module) -> None:
+    for part in module.modules():
+        if isinstance(part, Darknet):
+            with suppress(BadInput):  # it has outgrown its cfg, which `save` will say
+                part.net = fitted_network(part)
