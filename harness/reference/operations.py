@@ -52,6 +52,10 @@ def shortcut(layer: Layer, x: Tensor, *others: Tensor, mix: Tensor | None = None
         if other.shape == x.shape and gain == gains[0] == 1:
             x = x + other
             continue
+        if other.shape[2:] == x.shape[2:] and gain == gains[0] == 1:  # in a form that exports
+            overlap = x[:, :c] + other[:, :c]
+            x = torch.cat([overlap, x[:, c:]], 1) if c < x.shape[1] else overlap
+            continue
         # Only the overlap is added, and the larger side is sampled (blas.c:shortcut_cpu).
         step, spread = max(other.shape[3] // x.shape[3], 1), max(x.shape[3] // other.shape[3], 1)
         cells = (slice(None), slice(c), slice(0, h * spread, spread), slice(0, w * spread, spread))

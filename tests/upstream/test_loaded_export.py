@@ -56,8 +56,8 @@ def test_a_trained_pair_keeps_its_heads(here, shared, stem):
     assert head_settings(done.cfg) == head_settings(cfg)
 
 
-@pytest.mark.parametrize("name", ["yolov4-tiny.cfg", "yolov7-tiny.cfg"])
-def test_shared_masks_and_each_decoding_give_the_same_boxes(here, shared, name):
+@pytest.mark.parametrize("name", ["yolov4-tiny.cfg", "yolov7-tiny.cfg", "yolov3-tiny-prn.cfg"])
+def test_shared_masks_each_decoding_and_partial_sums_give_the_same_boxes(here, shared, name):
     cfg, weights = seeded_files(resized(shared / "cfg" / name, here, 96))
     done = exported(harness.load(cfg, weights))
     passed(done)
