@@ -7,19 +7,24 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from harness.api.arguments import named_fork, numbers, public
+from harness.api.load import load
 from harness.engines.settings import settle
-from harness.errors import inapplicable, one_of
+from harness.errors import BadInput, inapplicable, one_of
 from harness.facts import Claim
 from harness.files import StrPath, with_suffixes
+from harness.formats.fit import read_params
+from harness.formats.network import read_network
+from harness.formats.weights import WeightsFile
 from harness.images.finding import as_paths
 from harness.pipeline.request import Request
 from harness.pipeline.run import run
+from harness.reference.module import Darknet
 from harness.report import Reports
 from harness.report.text import text
 from harness.sources.drafted import Draft
 from harness.sources.request import SourceRequest
+from harness.tracing.head_options import HeadOptions
 from harness.tracing.model import ModelSource
-from harness.tracing.sections import HeadOptions
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import UNVALIDATED, Result
 
@@ -43,6 +48,7 @@ def export(
     checkpoint: StrPath | None = None,
     *,
     output: StrPath,
+    cfg: StrPath | None = None,
     size: tuple[int, int] | None = None,
     channels: int | None = None,
     target: str | None = None,
@@ -83,7 +89,8 @@ def export(
     """Write a model as a cfg and weights, if an engine then agrees with it.
 
     Args:
-        checkpoint: A whole pickled model, or the weights for `model`.
+        checkpoint: A whole pickled model, the weights for `model`, or a .weights file.
+        cfg: The cfg of that .weights file. The pair is then written again, for `target`.
         size: The input's width and height. Default: what the model was trained at.
         output: The stem of the files: `output`.cfg, .weights and, if they are known, .names.
         channels: The input's channels. Default: what its first convolution takes.
@@ -107,7 +114,7 @@ def export(
     """
     reports = Reports(json, junit, html, picture, summary)
     with reports.even_if_stopped():
-        cfg, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
+        new_cfg, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
         one_of("decode", decode, ("v3", "v5"))
         engine_options = {
             "engine": engine,
@@ -124,6 +131,11 @@ def export(
             inapplicable("no engine runs with --no-validate", picture=picture, **engine_options)
         if checkpoint:
             inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+        if cfg:
+            inapplicable("--cfg describes the model", model=model, code=code, entry=entry)
+            model = _whole_pair(cfg, checkpoint)
+            checkpoint = None
+            size = size or model.net.shape[:0:-1]
         request = Request(
             reference=SourceRequest(
                 checkpoint=checkpoint,
@@ -137,7 +149,7 @@ def export(
                 bgr=bgr,
             ),
             cfg=Draft(
-                file=str(cfg),
+                file=str(new_cfg),
                 size=size,
                 channels=channels,
                 target=target,
@@ -162,5 +174,14 @@ def export(
         result = run(request)
     reports.write(result)
     if result.verdict == UNVALIDATED:
-        return Export(cfg, weights, result.runs_on, text(result).splitlines(), None, result.assumed)
-    return Export(cfg, weights, result.runs_on, result.notes, result, result.assumed)
+        return Export(
+            new_cfg, weights, result.runs_on, text(result).splitlines(), None, result.assumed
+        )
+    return Export(new_cfg, weights, result.runs_on, result.notes, result, result.assumed)
+
+
+def _whole_pair(cfg: StrPath, weights: StrPath | None) -> Darknet:
+    if not weights:
+        raise BadInput("Expected a .weights file with --cfg, found none.")
+    read_params(WeightsFile(weights), read_network(cfg))  # `load` would fill up a partial file
+    return load(cfg, weights)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -37,17 +38,25 @@ class Mapping:
 
 
 def map_checkpoint(
-    checkpoint: Checkpoint, net: Network, file: StrPath | None = None, first: int = 0
+    checkpoint: Checkpoint,
+    net: Network,
+    file: StrPath | None = None,
+    first: int = 0,
+    added: Container[int] = (),
 ) -> Mapping:
-    """The checkpoint holds the layers from `first` on."""
+    """The checkpoint holds the layers from `first` on.
+
+    If it is of the model that the cfg was exported from, it lacks those in `added`.
+    """
     pins, ignore = read_mapping(file, net) if file else ({}, [])
     parts = units.find_parts(checkpoint, ignore)
     fused = not any(part.normalised for part in parts)
     layers = [layer for layer in net.weighted if layer.index >= first]
     fitter = _Fitter(checkpoint, net, layers, fused)
     if not pins:
-        if by_comment := _by_comments(parts, fitter):
-            return Mapping(fitter.checked(by_comment), Method.COMMENTS, [])
+        own = _Fitter(checkpoint, net, [x for x in layers if x.index not in added], fused)
+        if by_comment := _by_comments(parts, own):
+            return Mapping(own.checked(by_comment), Method.COMMENTS, [])
         if by_index := _by_index(parts, net, first):
             return Mapping(fitter.checked(by_index), Method.INDICES, [])
     pinned, rest = _pinned(parts, pins, str(file))

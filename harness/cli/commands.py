@@ -85,7 +85,7 @@ def check(**options: Any) -> int:
     "-o", "--output", required=True, help="A .weights file; on the way back, .pth or .safetensors."
 )
 @o.VERBATIM
-@o.path("--template", help="On the way back, take the key names from this checkpoint.")
+@o.path("--template", help="On the way back, keep this checkpoint's key names and other entries.")
 @o.NAMES
 @o.SOURCE
 def convert(**options: Any) -> int:
@@ -98,6 +98,7 @@ def convert(**options: Any) -> int:
 
 @cli.command(cls=_Reporting)
 @click.argument("checkpoint", required=False)
+@o.path("--cfg", help="With a .weights file: write that pair again, for --target.")
 @click.option("--size", type=o.size, metavar="WxH", help="The input's size. Default: as trained.")
 @click.option("--channels", type=int, help="The input's channels. Default: the model's.")
 @o.STEM
@@ -152,7 +153,7 @@ def export(**options: Any) -> int:
 )
 @o.path("--into", help="Put them into this other cfg, at the same indices.")
 @o.path("--rest", help="Take the other layers from here. Default: initialise them.")
-@o.TARGET
+@click.option("--target", type=o.choice(*o.FORKS[:3]), help="The fork that will train the files.")
 @click.option("--seed", type=int, help="For all that is random. Default: 0.")
 @o.SOURCE
 def adapt(**options: Any) -> int:

@@ -8,6 +8,7 @@ from harness.errors import BadInput, one_of
 from harness.files import StrPath
 from harness.forks.fork import Fork
 from harness.images import FITS
+from harness.reference.module import Darknet
 from harness.report import Reports
 from harness.sources.drafted import Draft
 from harness.sources.request import SourceRequest
@@ -45,4 +46,6 @@ class Request:
         cfg = None if isinstance(self.cfg, Draft) else self.cfg
         tarball = self.engine.source if self.engine else None
         reference = self.reference.checkpoint, self.reference.mapping
-        return [*reference, cfg, self.weights, self.names, tarball, *self.images]
+        model = self.reference.model
+        loaded = model.files if isinstance(model, Darknet) else []
+        return [*reference, *loaded, cfg, self.weights, self.names, tarball, *self.images]

@@ -6,6 +6,7 @@ from harness.checkpoint.units import Unit
 from harness.facts import Basis, Fact
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, per_filter
+from harness.sources.added_layers import added_params, raise_to_floors
 from harness.sources.exported import heed_folding
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling, fills_first_layer
@@ -19,13 +20,17 @@ def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest
     params = {}
     if fills_first_layer(net, request):
         params[0] = Scaling.stated(request, net.shape[0]).as_layer()
-    mapping = map_checkpoint(checkpoint, net, request.mapping, first=len(params))
+    added = added_params(net)
+    mapping = map_checkpoint(checkpoint, net, request.mapping, len(params), added)
     for index, unit in mapping.units.items():
         shapes = net.layers[index].arrays
         arrays = {name: checkpoint.array(key) for name, key in unit.keys.items()}
         arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
         _fold_implicit(checkpoint, unit, arrays)
         params[index] = Params(arrays, keys=unit.keys)
+    if mapping.method == Method.COMMENTS:
+        params = dict(sorted((params | added).items()))
+        raise_to_floors(net, params)
     source = Source(net, params, checkpoint, movable=mapping.movable)
     source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
     if mapping.method in _BASES:

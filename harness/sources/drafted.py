@@ -1,6 +1,6 @@
 """A module with no cfg: write one for it, and tie the two together."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 
 from harness.checkpoint.load import Checkpoint
@@ -15,9 +15,12 @@ from harness.sources.read import weigh_evidence
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.swish_floors import endangered_swishes
-from harness.tracing.emit import INFERENCE_TITLE, Ending, write_cfg, write_for
+from harness.tracing.emit import Written, write_cfg, write_for
+from harness.tracing.endings import INFERENCE_TITLE, Ending
+from harness.tracing.head_options import HeadOptions
+from harness.tracing.loaded import with_cfg_settings
 from harness.tracing.model import Model
-from harness.tracing.sections import HeadOptions, find_ending
+from harness.tracing.sections import find_ending
 from harness.tracing.sizes import trace_or_offer_size
 from harness.tracing.styles import needs_workarounds
 
@@ -53,14 +56,15 @@ def _drafted(
             f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
             "which they are. Pass them in pixels as --anchors."
         )
+
+    def bound(written: Written) -> Source:
+        net = with_cfg_settings(written.net, model.module)
+        return from_model(model, checkpoint, net, traced, settled.evidence)
+
     written = write_for(draft.target, traced, ending, draft.file)
-    source = from_model(model, checkpoint, written.net, traced, settled.evidence)
+    source = bound(written)
     if needs_workarounds(draft.target) and (floored := endangered_swishes(source, request.images)):
-        workarounds = replace(written.style.workarounds, floored=floored)
-        net = write_cfg(
-            traced, ending, replace(written.style, workarounds=workarounds), draft.file
-        ).net
-        source = from_model(model, checkpoint, net, traced, settled.evidence)
+        source = bound(write_cfg(traced, ending, written.style.with_floors(floored), draft.file))
     source.drafted = True
     source.notes += settled.notes + _notes(source.net, ending)
     for claim in settled.claims:

@@ -4,58 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
-
 from harness.causes import Difference
 from harness.errors import BadInput
 from harness.forks.known import ALEXEYAB, FORKS, OPENCV, ORIGINAL
 from harness.forks.support import able_forks, misreadings
 from harness.formats import cfg
 from harness.formats.cfg import spell
-from harness.formats.decoding import Decoding
 from harness.formats.kinds import KINDS
 from harness.formats.layer import IMAGE
 from harness.formats.network import Network, parse_network
+from harness.tracing.endings import Ending, Heads
 from harness.tracing.graph import Node, in_order
-from harness.tracing.head_layers import adds_layers, section_decoding
+from harness.tracing.head_layers import section_decoding
 from harness.tracing.obstacles import require_known
-from harness.tracing.outputs import RAW_TITLE
-from harness.tracing.record import Op, Trace, Value
+from harness.tracing.record import Op, Trace
 from harness.tracing.styles import Style, needs_workarounds
 from harness.tracing.workarounds import Workarounds
-
-INFERENCE_TITLE = "For inference only. Training would destroy the layers that decode the boxes."
-
-
-@dataclass
-class Heads:
-    """What the [yolo] sections say. A mask picks rows of the table."""
-
-    table: np.ndarray
-    masks: list[list[int]]
-    decodings: list[Decoding]
-
-
-@dataclass
-class Ending:
-    """Where an export cuts the model's graph, and what follows there."""
-
-    ends: list[Value]
-    heads: Heads | None = None  # None for a classifier or maps
-    is_raw: bool = False  # the model goes on from these ends, and its user will have to
-
-    @property
-    def decodings(self) -> list[Decoding] | None:
-        return self.heads.decodings if self.heads else None
-
-    @property
-    def title(self) -> str:
-        """The comment at the top of the cfg."""
-        if self.is_raw:
-            return RAW_TITLE
-        if self.heads and any(map(adds_layers, self.ends, self.heads.decodings)):
-            return INFERENCE_TITLE
-        return ""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The ways in which one traced model can be written as layers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness.formats.decoding import Decoding
 from harness.formats.kinds import ALL, CV, P
@@ -23,6 +23,9 @@ class Style:
     def for_fork(cls, fork: str, workarounds: Workarounds) -> "Style":
         """As `export` writes. Cheap shuffles need grouped routes, which the original lacks."""
         return cls(fork, fork == P, workarounds)
+
+    def with_floors(self, floored: frozenset[int]) -> "Style":
+        return replace(self, workarounds=replace(self.workarounds, floored=floored))
 
     def nodes(
         self, trace: Trace, ends: list[Value], decodings: list[Decoding] | None

@@ -8,11 +8,15 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.tracing import graph
 from harness.tracing.graph import Node
+from harness.tracing.record import Op
 
 # Below this, swish is within 1e-9 of 0. Adding it rounds the other inputs by 1e-6.
 SWISH_FLOOR = -24.0
 # What a pool's padding holds. It is far below any activation, and still fits half precision.
 _BORDER = -60_000.0
+# In the comments above the layers that are added.
+FLOOR_NAME = "swish with a floor"
+PADDING_NAME = "padding for a pool"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ def _floor(node: Node) -> None:
     raised = Node(node.kind, node.sources, node.shape, node.origin, options, node.params)
     if raised.params:
         graph.rescale(raised, 1.0, -SWISH_FLOOR)
+        raised.altered = node.altered  # the floor can be told from the cfg, and folded in again
     else:
         raised = graph.affine(raised, node.origin, 1.0, -SWISH_FLOOR)
     raised.options["activation"] = "relu"
@@ -66,7 +71,7 @@ def _floor(node: Node) -> None:
     node.sources = lowered.sources
     node.params = lowered.params
     node.options = lowered.options | {"activation": "swish"}
-    node.origin = replace(node.origin, name="swish with a floor")
+    node.origin = replace(node.origin, name=FLOOR_NAME)
     node.altered = True
     node.activator = None  # the model's own input to swish is no longer this layer's
 
@@ -81,16 +86,18 @@ def _has_left_padding(node: Node) -> bool:
 
 def _pad_beforehand(pool: Node) -> None:
     """Give the pool its padding as part of its input. Inside the map, only zeros are added."""
-    source = pool.sources[0]
-    origin = replace(pool.origin, name="padding")
-    channels = source.shape[0]
-    before = pool.options["padding"] // 2
-    after = pool.options["padding"] - before
-    pads = (before, after, before, after)
+    origin = replace(pool.origin, name=PADDING_NAME)
+    pool.sources = [padded(pool.sources[0], origin, pool.options["padding"])]
+    pool.options["padding"] = 0
 
+
+def padded(source: Node, origin: Op, padding: int) -> Node:
+    """`padding` counts both sides, as in a [maxpool]."""
+    before = padding // 2
+    after = padding - before
+    pads = (before, after, before, after)
     ones = graph.ones_like(source, origin)
     # A ReLU makes the inside exactly 0, however an engine rounds the convolution.
     is_border = graph.made_up(ones, origin, np.full((1, 1, 1, 1), -2), 1, "relu", pads=pads)
-    border = graph.made_up(is_border, origin, np.full((channels, 1, 1, 1), _BORDER))
-    pool.sources = [graph.total([border, graph.affine(source, origin, pads=pads)], origin)]
-    pool.options["padding"] = 0
+    border = graph.made_up(is_border, origin, np.full((source.shape[0], 1, 1, 1), _BORDER))
+    return graph.total([border, graph.affine(source, origin, pads=pads)], origin)

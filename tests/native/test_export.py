@@ -163,10 +163,11 @@ def test_anchors_in_cells_are_exported_once_confirmed(here):
 def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
     anchors = [9, 9, 24, 24, 36, 36, 52, 52, 72, 72]
     result = scenes_export(Decoding(), anchors=anchors, masks=[[3, 4], [0, 1]]).result
-    assert (result.cause, result.first_bad_layer) == ("anchors", 20)
     assert not list(here.iterdir())
     passed(scenes_export(Decoding(), anchors=anchors, masks=[[3, 4], [1, 2]]))
-    assert read_network("net.cfg").heads[1]["mask"] == (1, 2)
+    head = read_network("net.cfg").heads[1]
+    assert (result.cause, result.first_bad_layer) == ("anchors", head.index)
+    assert head["mask"] == (1, 2)
 
 
 def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
@@ -184,7 +185,8 @@ def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
 
     converted(None, done.cfg, model=body)  # as a converter that knows nothing of the decoder
     result = harness.check(model=model, cfg=done.cfg, weights="out.weights", images=SCENE)
-    assert (result.cause, result.first_bad_layer) == ("class-ignored", 12)
+    feeder = read_network(done.cfg).heads[0].sources[0]
+    assert (result.cause, result.first_bad_layer) == ("class-ignored", feeder)
     assert result.images[0].unmatched
 
 

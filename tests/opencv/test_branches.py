@@ -156,7 +156,7 @@ def test_empty_cells_get_a_low_objectness_so_that_darknet_need_not_sort_them(her
     with torch.no_grad():
         for _, classes in model.heads:
             classes.bias -= 12
-    done = exported(model)
+    done = exported(model, engine="opencv", darknet=None)  # others print no such faint boxes
     assert_exact(model, done, distances)
     heads = harness.load(done.cfg, done.weights)(torch.rand(1, 3, *SIZE[::-1]))
     assert max(head[0, 4].median() for head in heads) < 0.005

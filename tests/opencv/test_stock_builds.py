@@ -9,7 +9,7 @@ from torch import nn
 import harness
 from harness.formats.network import read_network
 from harness.tracing.workarounds import SWISH_FLOOR, swish_layers
-from tests.support.common import ASTRONAUT, NEWER_ENGINE, passed
+from tests.support.common import ASTRONAUT, NEWER_ENGINE, converted, passed, saved
 from tests.support.seeded import photos, seeded
 
 SHAPE = (3, 64, 64)
@@ -29,6 +29,14 @@ def exported(model, **options):
     return harness.export(
         model=model, size=(64, 64), output="net", images=ASTRONAUT, **head | options
     )
+
+
+def assert_converts_again(model, export):
+    """With the exported cfg, from the model and from its checkpoint alone."""
+    assert passed(
+        harness.check(model=model, cfg=export.cfg, weights=export.weights, **NEWER_ENGINE)
+    )
+    assert converted(saved(model.state_dict()), export.cfg) == export.weights.read_bytes()
 
 
 def with_low_inputs(lowest):
@@ -53,7 +61,7 @@ def test_only_a_swish_that_comes_near_the_overflow_gets_a_floor(here, lowest):
     floored, plain = swish_layers(read_network(done.cfg))
     assert inputs[floored.index].min() == SWISH_FLOOR
     assert plain["batch_normalize"]
-    assert passed(harness.check(model=model, cfg=done.cfg, weights=done.weights, **NEWER_ENGINE))
+    assert_converts_again(model, done)
 
 
 @pytest.mark.parametrize(
@@ -71,13 +79,13 @@ def test_a_pool_is_padded_beforehand_even_if_its_input_is_far_below_zero(here, p
     assert set(done.runs_on) == {"pjreddie", *NEWER_FORKS}
     pools = [layer for layer in read_network(done.cfg).layers if layer.kind == "maxpool"]
     assert [layer["padding"] for layer in pools] == [0]
-    assert passed(harness.check(model=model, cfg=done.cfg, weights=done.weights, **NEWER_ENGINE))
+    assert_converts_again(model, done)
 
 
 def test_for_opencv_alone_neither_is_written_around(here):
     model = with_low_inputs(-200)
     model.insert(3, nn.MaxPool2d(3, 1, 1))
-    done = exported(model, target="opencv", trust_cfg=True)
+    done = exported(model, target="opencv", engine="opencv", trust_cfg=True)
     assert done.runs_on == ["opencv"]
     assert len(read_network(done.cfg).layers) == 5
 
@@ -89,7 +97,9 @@ def test_for_opencv_alone_neither_is_written_around(here):
 )
 def test_what_opencv_lacks_is_rewritten_for_it(here, lacking):
     model = nn.Sequential(*detector(lacking), nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    done = harness.export(model=model, size=(64, 64), output="net", target="opencv")
+    done = harness.export(
+        model=model, size=(64, 64), output="net", target="opencv", engine="opencv"
+    )
     assert passed(done.result).engine == "opencv"
     net = cv2.dnn.readNetFromDarknet(str(done.cfg), str(done.weights))
     image = photos(SHAPE, 1)

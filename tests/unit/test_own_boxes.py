@@ -18,6 +18,7 @@ from harness.sources.drafted import Draft, draft_source
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from harness.tracing.boxes.decoder import find_decoder
+from harness.tracing.head_options import HeadOptions
 from harness.tracing.heads import raw_heads
 from harness.tracing.model import Model
 from harness.tracing.record import trace
@@ -45,7 +46,7 @@ BOX_FACTS = (Fact.ANCHORS, Fact.MASKS, Fact.DECODING)
 
 def drafted(model, shape=SHAPE, **options):
     channels, height, width = shape
-    draft = Draft("net.cfg", (width, height), channels, **options)
+    draft = Draft("net.cfg", (width, height), channels, heads=HeadOptions(**options))
     return draft_source(SourceRequest(model=model), draft)
 
 

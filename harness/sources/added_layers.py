@@ -1,0 +1,61 @@
+"""The arrays of the layers that `export` adds for the stock builds, which no checkpoint holds.
+
+They follow from the cfg alone, so a later checkpoint converts without its model.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from harness.formats.editing import title
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.formats.params import Params
+from harness.tracing import graph
+from harness.tracing.graph import Node
+from harness.tracing.record import Op
+from harness.tracing.workarounds import FLOOR_NAME, PADDING_NAME, SWISH_FLOOR, padded
+
+_PADDING_LAYERS = 4  # with weights, for one pool
+
+
+def added_params(net: Network) -> dict[int, Params]:
+    """Only for layers that still have the comment and the shape that they were written with."""
+    found = {}
+    for layer, node in itertools.chain(_floors(net), _paddings(net)):
+        assert node.params
+        if node.params.arrays["kernel"].shape == layer.arrays["kernel"]:
+            found[layer.index] = node.params
+    return found
+
+
+def raise_to_floors(net: Network, params: dict[int, Params]) -> None:
+    """Add to the layer before each floored swish what that one takes off again."""
+    for layer in _titled(net, FLOOR_NAME):
+        arrays = params[layer.sources[0]].arrays
+        offset = "beta" if "beta" in arrays else "bias"
+        arrays[offset] = arrays[offset] - SWISH_FLOOR
+
+
+def _floors(net: Network) -> Iterator[tuple[Layer, Node]]:
+    for layer in _titled(net, FLOOR_NAME):
+        source = _input_of(layer)
+        if net.layers[layer.sources[0]].arrays:
+            yield layer, graph.affine(source, source.origin, 1.0, SWISH_FLOOR)
+
+
+def _paddings(net: Network) -> Iterator[tuple[Layer, Node]]:
+    layers = _titled(net, PADDING_NAME)
+    for start in range(0, len(layers), _PADDING_LAYERS):
+        own = layers[start : start + _PADDING_LAYERS]
+        source = _input_of(own[0])
+        end = padded(source, source.origin, padding=own[-1].shape[1] - source.shape[1])
+        yield from zip(own, (node for node in graph.in_order([end]) if node.params), strict=False)
+
+
+def _titled(net: Network, name: str) -> list[Layer]:
+    convolutions = (layer for layer in net.weighted if layer.kind == "convolutional")
+    return [layer for layer in convolutions if title(net, layer).startswith(f"{name} in ")]
+
+
+def _input_of(layer: Layer) -> Node:
+    return Node("image", [], layer.inputs[0], Op(layer.index, layer.kind))
