@@ -93,7 +93,8 @@ def test_a_model_for_one_size_is_told_that_size(here):
 
 
 def test_no_size_is_offered_for_other_channels(here):
-    assert refusal(nn.Conv2d(4, 4, 1)).endswith("the channels that it is given.")
+    with pytest.raises(BadInput, match=r"the channels that it is given\.$"):
+        harness.export(model=nn.Conv2d(4, 4, 1), size=(64, 64), channels=3, output="net")
 
 
 @pytest.mark.parametrize(

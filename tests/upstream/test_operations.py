@@ -16,10 +16,10 @@ from torch.nn import functional as F
 
 import harness
 from harness.formats.network import read_network
-from harness.tracing import emit, lower
-from tests.support.common import ASTRONAUT, passed
+from tests.support.common import ASTRONAUT, cfg_file, passed
 from tests.support.families import assert_files_compute
-from tests.support.seeded import seeded
+from tests.support.modules import Net
+from tests.support.seeded import photos, seeded
 
 NEWER = {"alexeyab", "hank", "opencv"}
 
@@ -194,12 +194,18 @@ def test_any_choice_of_channels(data):
     exported_elsewhere(nn.SiLU(), Doing(lambda x: x[:, channels]), after, channels=96, size=(3, 2))
 
 
-def test_a_cfg_with_one_layer_for_a_shuffle_or_gate_still_converts(here, monkeypatch):
-    parts = nn.SiLU(), Doing(_shuffle), layers.cbam.LightSpatialAttn()
-    cheap, model = exported(*parts, channels=96)
-    monkeypatch.setattr(emit, "lower", lambda trace, ends, literal: lower.lower(trace, ends, True))
-    plain = harness.export(model=model, size=(20, 14), output="plain", validate=False)
-    assert "scale_wh=1" in plain.cfg.read_text()
-    for done in (cheap, plain):
-        again = harness.convert(None, model=model, cfg=done.cfg, output="again.weights")
-        assert again.output.read_bytes() == done.weights.read_bytes()
+def test_a_cfg_with_several_layers_or_one_for_a_gate_and_a_shuffle_converts(here):
+    gate = Net(lambda self, x: x * self.gate(x).sigmoid(), gate=nn.Conv2d(4, 1, 1))
+    gate.last = nn.Conv2d(4, 96, 1)
+    model = seeded(lambda: nn.Sequential(gate, nn.SiLU(), Doing(_shuffle)), (3, 16, 16))
+    several = harness.export(model=model, size=(16, 16), output="net", validate=False).cfg
+    one = cfg_file(
+        "[convolutional] batch_normalize=1 filters=4 size=3 pad=1 activation=linear "
+        "[convolutional] filters=1 activation=logistic [scale_channels] from=0 scale_wh=1 "
+        "[convolutional] filters=96 activation=swish [convolutional] filters=96 activation=linear",
+        path="one.cfg",
+    )
+    images = photos((3, 16, 16))
+    for cfg in (several, one):
+        weights = harness.convert(None, model=model, cfg=cfg, output="again.weights").output
+        torch.testing.assert_close(harness.load(cfg, weights)(images), model(images))
