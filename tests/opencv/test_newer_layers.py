@@ -14,6 +14,8 @@ from harness.formats.network import read_network
 from tests.support import classifiers, detectors, modules
 from tests.support.common import (
     ASTRONAUT,
+    CFG,
+    CHECKPOINT,
     NEWER_ENGINE,
     OWN_DARKNET,
     cfg_file,
@@ -115,3 +117,33 @@ def test_cases_13_and_14_v5_decoding_with_the_tensors_anchors(here):
     model = detectors.Wired([detectors.Conv(3, 4, 3, 32), ([0], head)])
     width, height = passed(exported(model, (64, 64), untrained=True)).images[0].darknet[0].box[2:]
     assert (width / 8, height / 8) == pytest.approx((2.14 * 20, 24), 2e-3)
+
+
+def test_a_pair_is_rewritten_without_grouped_routes_for_the_original(here, shared):
+    cfg = resized(shared / "cfg/yolov4-tiny.cfg", here, 96)
+    weights = harness.convert(seeded_checkpoint(cfg, here), cfg=cfg, output="old.weights").output
+    options = {"cfg": cfg, "output": "net", "target": "pjreddie", "images": ASTRONAUT}
+    with pytest.raises(harness.BadInput, match="ignores scale_x_y"):
+        harness.export(weights, **options)
+    cfg.write_text(cfg.read_text().replace("scale_x_y = 1.05", ""))
+    done = harness.export(weights, **options)
+    assert passed(done.result).fork == "pjreddie"
+    assert all(layer.options.get("group_id", 0) == 0 for layer in read_network(done.cfg).layers)
+    image = photos((3, 96, 96), 1)
+    torch.testing.assert_close(
+        harness.load(done.cfg, done.weights)(image),
+        harness.load(cfg, weights)(image),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+def test_a_pair_is_neither_replaced_nor_filled_up(here):
+    harness.convert(CHECKPOINT, cfg=CFG, output="net.weights")
+    before = Path("net.weights").read_bytes()
+    with pytest.raises(harness.BadInput, match="input"):
+        harness.export("net.weights", cfg=CFG, output="net")
+    assert Path("net.weights").read_bytes() == before
+    Path("part.weights").write_bytes(before[: 20 + 4 * read_network(CFG).weighted[2].start])
+    with pytest.raises(harness.BadInput, match=r"part\.weights"):
+        harness.export("part.weights", cfg=CFG, output="new")
