@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, unpickle
+from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_module, unpickle
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
@@ -45,6 +45,10 @@ class Checkpoint:
     modules: dict[str, StandIn]  # of a pickled model, by path
     top: dict[Any, Any]  # the entries at the top of the file
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_pickled_model(self) -> bool:
+        return "" in self.modules
 
     @property
     def names(self) -> list[str]:
@@ -145,19 +149,19 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple[str, str, Any]]:
     """Each tensor and module, with the entry that it belongs to and its dotted path."""
     items = attributes(thing)
-    if isinstance(thing, StandIn) and "_modules" in items:
+    if is_module(thing):
         model = key if model is None else model
         yield model, key, thing
         hidden = items.get("_non_persistent_buffers_set")
         items = {
             name: value
             for part in ("_parameters", "_buffers", "_modules")
-            for name, value in attributes(items.get(part)).items()
-            if not isinstance(hidden, set) or name not in hidden
+            for name, value in dict.items(attributes(items.get(part)))
+            if part != "_buffers" or not isinstance(hidden, set) or name not in hidden
         }
     elif depth > 4:  # past any wrapper that is in use
         return
-    for name, value in items.items():
+    for name, value in dict.items(items):  # a pickle can give a dict another `items`
         yield "", key, None  # so that the limits count everything
         if name and isinstance(name, str):  # an optimiser's state is keyed by numbers
             path = f"{key}.{name}" if key else name
