@@ -12,11 +12,11 @@ from harness.tracing.record import Op
 
 # Three layers in a row can clamp, but round each value as if it were as large as the bounds.
 # Up to this bound that is an error of at most 3e-5.
-_WIDEST_SHORT_CLAMP = 256
+WIDEST_SHORT_CLAMP = 256
 _RELIE_SLOPE = 0.01
 
 
-def rewrite(ends: list[Node], fork: str) -> list[Node]:
+def rewrite(ends: list[Node], fork: str, widest_short_clamp: float) -> list[Node]:
     """The ends of the new graph. The old one is used up."""
     now: dict[Node, Node] = {}
     nodes = graph.in_order(ends)
@@ -34,7 +34,7 @@ def rewrite(ends: list[Node], fork: str) -> list[Node]:
         old.tap = None
         node = _layer(old, fork)
         node.activator = activator
-        now[old] = _activated(node, fork, **activation) if activation else node
+        now[old] = _activated(node, fork, widest_short_clamp, **activation) if activation else node
         now[old].tap = tap
     return [now[end] for end in ends]
 
@@ -88,6 +88,7 @@ def _layer(node: Node, fork: str) -> Node:
 def _activated(
     node: Node,
     fork: str,
+    widest_short_clamp: float,
     activation: str,
     slope: float | np.ndarray | None = None,
     bounds: tuple[float, float] | None = None,
@@ -105,7 +106,7 @@ def _activated(
             return gate
         return Node("sam", [gate, node], node.shape, origin)
     if bounds and not is_built_in:
-        return _clamped(node, origin, *bounds)
+        return _clamped(node, origin, *bounds, widest_short_clamp)
     if node.kind == "connected" and activation in ("swish", "mish"):  # it would give zeros
         node = graph.affine(node, origin)
         node.activator = origin
@@ -120,11 +121,11 @@ def _relu(source: Node, origin: Op, gain: float = 1.0, offset: float = 0.0) -> N
     return result
 
 
-def _clamped(node: Node, origin: Op, low: float, high: float) -> Node:
+def _clamped(node: Node, origin: Op, low: float, high: float, widest_short: float) -> Node:
     """By ReLUs alone, which every fork has."""
     if low == 0:
         node.options["activation"] = "relu"
-    if max(abs(low), abs(high)) <= _WIDEST_SHORT_CLAMP:
+    if max(abs(low), abs(high)) <= widest_short:
         raised = node if low == 0 else _relu(node, origin, 1.0, -low)
         return _capped(raised, origin, low, high)
     # x + relu(low − x) − relu(x − high) adds only zeros to a value within the bounds.

@@ -1,15 +1,16 @@
 """The ways in which one traced model can be written as layers."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from harness.formats.decoding import Decoding
-from harness.formats.kinds import ALL, CV, P
+from harness.formats.kinds import ALL, CV, DARKNETS, P
 from harness.formats.network import Network
 from harness.tracing.graph import Node
 from harness.tracing.head_layers import lower_heads
 from harness.tracing.record import Trace, Value
-from harness.tracing.rewrite import rewrite
+from harness.tracing.rewrite import WIDEST_SHORT_CLAMP, rewrite
 from harness.tracing.workarounds import Workarounds
 
 
@@ -18,6 +19,7 @@ class Style:
     fork: str | None  # whose gaps are written around; None to follow the model layer by layer
     literal: bool  # as for `lower`
     workarounds: Workarounds = field(default_factory=Workarounds)
+    widest_short_clamp: float = WIDEST_SHORT_CLAMP
 
     @classmethod
     def for_fork(cls, fork: str, workarounds: Workarounds) -> "Style":
@@ -32,7 +34,7 @@ class Style:
     ) -> list[Node]:
         nodes = lower_heads(trace, ends, decodings, self.literal)
         if self.fork:
-            nodes = rewrite(nodes, self.fork)
+            nodes = rewrite(nodes, self.fork, self.widest_short_clamp)
         self.workarounds.apply(nodes)
         return nodes
 
@@ -49,3 +51,5 @@ def likely_styles(net: Network) -> Iterator[Style]:
         yield from (Style.for_fork(fork, seen) for fork in reversed(ALL))
     for literal in (True, False):
         yield from (Style(fork, literal) for fork in (None, *ALL))
+    # Cfgs of format 1 have the short form of every clamp.
+    yield from (Style(fork, True, widest_short_clamp=sys.float_info.max) for fork in DARKNETS)
