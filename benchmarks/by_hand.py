@@ -1,6 +1,5 @@
 """The baseline: what people write themselves. `convert IN OUT` or `infer IN IMAGE...`."""
 
-import os
 import sys
 
 import numpy as np
@@ -17,14 +16,6 @@ def convert(source, output):
                 order = (1, 0) if "conv_out" in key else (2, 1, 3, 4, 0)
                 for step in order:
                     state[keys[i + step]].numpy().tofile(file)
-
-
-def least(source, output):
-    """For scale: open the checkpoint and write its bytes, with no mapping and no checks."""
-    tensors = torch.load(source, weights_only=True, mmap=True).values()
-    with open(output, "wb") as file:
-        os.posix_fallocate(file.fileno(), 0, sum(tensor.nbytes for tensor in tensors))
-        file.writelines(tensor.numpy().data for tensor in tensors)
 
 
 def infer(source, *paths):
