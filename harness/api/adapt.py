@@ -58,6 +58,7 @@ def adapt(
     classes: int | None = None,
     names: StrPath | None = None,
     new_names: Sequence[str] = (),
+    for_training: bool = False,
     layers: Sequence[int] | None = None,
     cutoff: int | None = None,
     into: StrPath | None = None,
@@ -87,6 +88,8 @@ def adapt(
         classes: The new number of classes.
         names: The old classes' names. Default: the model's, or the file named as the cfg.
         new_names: Names for the added classes.
+        for_training: Say that the result will be trained again, so that a detector whose class
+            scores are a softmax may lose classes.
         layers: Take only these layers from the source.
         cutoff: Take only the layers below this one, as `darknet partial` does.
         into: Another cfg to put those layers into, at the same indices.
@@ -131,9 +134,10 @@ def adapt(
         if any(name.isdecimal() for name in labels):
             notes.append(f"Numbers count classes from 0. The new ones are named {listed(labels)}.")
         notes.append(f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}.")
-        if any(head.options.get("softmax") for head in net.heads):
-            notes.append("The class scores are a softmax, so the kept ones are renormalised.")
+        notes += _softmax_notes(net, plan, for_training)
         net, params = network.set_classes(net, params, plan, seed)
+    else:
+        inapplicable("it applies only to a change of classes", for_training=for_training or None)
     if into:
         net, params, labels = *_moved(net, params, read_network(into), layers, cutoff), []
     params = _chosen(net, params, layers, cutoff)
@@ -256,6 +260,23 @@ def _plan(
     if new_names and len(new_names) != plan.count(-1):
         raise BadInput(f"Expected {plan.count(-1)} new names, found {len(new_names)}.")
     return plan, rules.plan_names(plan, labels, new_names)
+
+
+def _softmax_notes(net: Network, plan: list[int], for_training: bool) -> list[str]:
+    """A softmax hands a dropped class's score to the kept ones, and no weights can undo that."""
+    heads = [head for head in net.heads if head.options.get("softmax")]
+    drops_classes = not set(range(net.classes)) <= set(plan)
+    if not (heads and drops_classes):
+        return []
+    harm = "objects of the dropped classes would be reported as kept ones, with high scores"
+    adds_classes = -1 in plan  # which are of no use without training
+    if not (for_training or adds_classes):
+        raise BadInput(
+            f"{heads[0].place('softmax')}: the class scores are a softmax, so {harm}. Deploy the "
+            "model with all its classes, and ignore the boxes that you do not need. Or pass "
+            "--for-training, and train the result before you use it."
+        )
+    return [f"Train this before you use it: the class scores are a softmax, so {harm}."]
 
 
 def _class_number(item: int | str, labels: list[str]) -> int:

@@ -2,8 +2,8 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from harness.checkpoint.statistics import (
     significance,
 )
 from harness.console import listed
+from harness.files import shipped
 from harness.formats.layer import IMAGE, Layer, Shape
 from harness.formats.network import Network, smaller
 from harness.formats.params import Params
@@ -57,6 +58,8 @@ class Audit:
     moved: dict[int, Params] = field(default_factory=dict)  # tensors that fit better elsewhere
     rewired: dict[int, tuple[int, ...]] = field(default_factory=dict)  # inputs that fit better
     miswired: int | None = None  # the layer that the message is about, if the state is wrong
+    # Makes batches of other kinds of image, for a second opinion. They are ready for the bench.
+    other_batches: Callable[[], Iterable[np.ndarray]] = tuple
 
 
 def audit(
@@ -74,10 +77,14 @@ def audit(
         return Audit(State.CANNOT_TELL, "batch-norm statistics are missing or untrained")
     net = smaller(net)
 
+    def other_batches() -> Iterator[np.ndarray]:
+        for paths in filter(None, (find_images([shipped("images/scenes")]), images)):
+            yield prepare(_image_batch(paths, net.shape))
+
     def run(batch: np.ndarray) -> Audit:
         bench = Bench(net, params, prepare(batch))
         _search(bench)
-        return _verdict(bench, params)
+        return replace(_verdict(bench, params), other_batches=other_batches)
 
     first = run(photograph_batch(net.shape))
     if first.state == State.CONFIRMED or not images or list(images) == find_images([]):
@@ -96,11 +103,11 @@ def _image_batch(paths: Sequence[Path], shape: Shape) -> np.ndarray:
 
 
 def _mean_misfit(result: Audit) -> float:
-    misfits = _judged(result.bench) if result.bench else {}
+    misfits = judged(result.bench) if result.bench else {}
     return statistics.fmean(misfits.values()) if misfits else np.inf
 
 
-def _judged(bench: Bench) -> dict[int, float]:
+def judged(bench: Bench) -> dict[int, float]:
     """The first batch norm describes the training images, and says nothing about wiring."""
     normalised = [index for index in sorted(bench.fits) if bench.params[index].normalised]
     return {index: bench.fits[index].misfit for index in normalised[1:]}
@@ -108,7 +115,7 @@ def _judged(bench: Bench) -> dict[int, float]:
 
 def _suspects(bench: Bench) -> dict[int, float]:
     """A head's offsets are weaker evidence than a batch norm's statistics."""
-    found = {index: misfit for index, misfit in _judged(bench).items() if misfit > SUSPECT}
+    found = {index: misfit for index, misfit in judged(bench).items() if misfit > SUSPECT}
     for index, head in bench.fits.items():
         if not bench.params[index].normalised and head.misfit > FITS:
             found[index] = head.misfit
@@ -132,12 +139,12 @@ def _search(bench: Bench) -> None:
 
 def _best_change(bench: Bench, suspect: Layer) -> Change | None:
     """Another input is the last resort: there are many to try, and one may fit by luck."""
-    nearby = [suspect, *_feeders(bench, suspect)]
+    nearby = [suspect, *feeders(bench, suspect)]
     likely = [*_swaps(bench, nearby), *_reversals(bench, nearby)]
     if best := _best_of(bench, suspect, likely):
         return best
     # After short training every mean falls short, so any weaker input would fit better.
-    misfits = _judged(bench)
+    misfits = judged(bench)
     if not misfits or statistics.median(misfits.values()) > SUSPECT:
         return None
     if bench.fits[suspect.index].misfit < FITS:  # chains of shortcuts are slow to try
@@ -170,7 +177,7 @@ def _beyond_luck(bench: Bench, change: Change, fits: dict[int, Fit]) -> bool:
     return any(significance(old, new) > SIGNIFICANT for old, new in errors)
 
 
-def _feeders(bench: Bench, layer: Layer) -> list[Layer]:
+def feeders(bench: Bench, layer: Layer) -> list[Layer]:
     """The layers before this one, back to the nearest batch norms."""
     found = set()
     todo = list(bench.sources(layer))
@@ -233,7 +240,7 @@ def _verdict(bench: Bench, params: Mapping[int, Params]) -> Audit:
             f"{listed(layers[index].sources)}, such as {listed(rewired[index])}"
         )
         return Audit(State.WRONG, message, bench, moved, rewired, index)
-    misfits = _judged(bench)
+    misfits = judged(bench)
     if not misfits:
         return Audit(State.CANNOT_TELL, "too few batch norms can be measured", bench, moved)
     usual = statistics.median(misfits.values())

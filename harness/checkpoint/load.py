@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.checkpoint.settings import describing_the_run, settings_in
 from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_module, unpickle
 from harness.console import listed
 from harness.errors import BadInput
@@ -28,7 +29,6 @@ NAME_KEYS = (
     "idx_to_class",
     "id2label",
 )
-_SETTINGS = ("hyper_parameters", "hparams", "config", "meta")
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
@@ -52,17 +52,13 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        holders = [attributes(self.modules.get("")), self.settings]
+        holders = [attributes(self.modules.get("")), *describing_the_run(self.settings)]
         lists = (name_list(holder.get(key)) for holder in holders for key in NAME_KEYS)
         return next(filter(None, lists), [])
 
     @property
-    def settings(self) -> dict[Any, Any]:
-        """The entries at the top, and those that a trainer such as Lightning keeps one below."""
-        found: dict[Any, Any] = {}
-        for key in _SETTINGS:
-            found |= attributes(self.top.get(key))
-        return attributes(found.get("dataset_meta")) | found | self.top  # the first is mmdet's
+    def settings(self) -> dict[str, dict[Any, Any]]:
+        return settings_in(self.top)
 
     def array(self, key: str) -> np.ndarray:
         tensor = self.tensors[key]

@@ -5,15 +5,17 @@ wrong layer throw off the layers further on, and a misfit stays where its cause 
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
+from harness.reference.activations import ACTIVATE
 from harness.reference.module import Block
 
 # So that a few wild filters cannot decide a layer's misfit.
@@ -21,6 +23,8 @@ MAX_SHIFT = 3.0  # running standard deviations
 MAX_SPREAD = 2.0  # natural logarithm of a ratio of deviations
 SIGNIFICANT = 3.0  # standard errors
 MIN_SAMPLES = 16  # values of a filter, over all images; fewer give no usable variance
+HARD_SWISH = "hard-swish"  # darknet lacks it, but a model may have been trained with it
+_ACTIVATE = ACTIVATE | {HARD_SWISH: F.hardswish}
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,21 @@ class Bench:
         known = [index for index in fits if id(params[index]) in before]
         return [(params[index], before[id(params[index])], fits[index]) for index in known]
 
+    def rerun(self, others: Iterable[Layer] = (), images: np.ndarray | None = None) -> "Bench":
+        """A whole new run. `others` take the place of the layers with their indices."""
+        layers = [replace(layer) for layer in self.net.layers]
+        for other in others:
+            layers[other.index] = replace(other)
+        for index, sources in self.rewired.items():
+            layers[index].sources = sources
+        if images is None:
+            images = self.outputs[IMAGE].numpy()
+        return Bench(replace(self.net, layers=layers), self.params, images)
+
+    def output_of(self, layer: Layer, given: Mapping[int, Tensor] | None = None) -> Tensor:
+        """What a layer gives, or another in its place. `given` stands in for earlier outputs."""
+        return self._run([layer], Change(outputs=dict(given or {})))[0][layer.index]
+
     def adopt(self, change: Change) -> None:
         self.params |= change.params
         self.rewired |= change.sources
@@ -153,11 +172,15 @@ class Bench:
                 fit = _head_fit(y, head)
             if fit and layer.arrays:  # shared tensors hold their owner's statistics
                 fits[layer.index] = fit
-            outputs[layer.index] = block.activate(y)
+            outputs[layer.index] = activated(layer, y)
         return outputs, fits
 
     def _head_after(self, layer: Layer) -> Layer | None:
         return next((x for x in self.net.readers[layer.index] if x.kind == "yolo"), None)
+
+
+def activated(layer: Layer, y: Tensor) -> Tensor:
+    return _ACTIVATE[layer.options.get("activation", "linear")](y)
 
 
 def _head_fit(y: Tensor, head: Layer) -> Fit:

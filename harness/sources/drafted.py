@@ -10,6 +10,7 @@ from harness.sources.exported import with_record
 from harness.sources.input_shape import Size, input_shape
 from harness.sources.module import from_model, open_model, requested_checkpoint
 from harness.sources.read import weigh_evidence
+from harness.sources.records.recorded_anchors import records_anchors
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.emit import write_cfg
@@ -47,7 +48,7 @@ def _drafted(
     options = HeadOptions(draft.anchors, draft.masks, draft.decode, draft.scale_xy)
     traced = trace(model, shape)
     ending = find_ending(model, traced, options)
-    if not ending.heads and checkpoint and "anchors" in checkpoint.settings:
+    if not ending.heads and checkpoint and records_anchors(checkpoint):
         raise BadInput(
             f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
             "which they are. Pass them in pixels as --anchors."

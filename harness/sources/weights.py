@@ -13,9 +13,10 @@ from harness.formats.weights import WeightsFile
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.heads import misordered_heads, untrained_heads
+from harness.sources.statistics.heads import untrained_heads
 from harness.sources.statistics.input_range import weigh_input_range
-from harness.sources.statistics.order import weigh_head_inputs, weigh_order
+from harness.sources.statistics.order import weigh_order
+from harness.sources.statistics.weigh import weigh_heads
 
 
 def _from_hwio(a: Arrays) -> Arrays:
@@ -53,15 +54,15 @@ def from_weights(
         source.audit = State.WRONG
         source.differences.append(fault)
         return source
-    request = SourceRequest(trust_cfg=trust_cfg)
+    request = SourceRequest(trust_cfg=trust_cfg, images=tuple(images))
     weigh_order(source, request, found)
-    if source.audit != State.WRONG:
-        weigh_input_range(source, request, Scaling.stated(request, net.shape[0]), may_ask=False)
-        if found.bench:
-            weigh_head_inputs(source, request, found.bench)
+    if source.audit == State.WRONG:
+        return source
+    scaling = Scaling.stated(request, net.shape[0])
+    weigh_input_range(source, request, scaling, may_ask=False)
     if found.bench and source.audit == State.CONFIRMED and not trust_cfg:
         source.differences += untrained_heads(net, found.bench, str(file.path))
-        source.differences += misordered_heads(net, found.bench, fits=True)
+    weigh_heads(source, request, found.bench, scaling)
     return source
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
+from harness.checkpoint.settings import numbers_in
 from harness.checkpoint.units import HEAD
 from harness.checkpoint.unpickle import attributes, small_array
 from harness.facts import Basis, Fact
@@ -36,10 +37,11 @@ class Record:
     owner: str  # the path of the module that holds it
     name: str
     values: np.ndarray
+    entry: str = ""  # the path of the settings that hold it, if they are not at the top
 
     @property
     def key(self) -> str:
-        return f"{self.owner}.{self.name}" if self.owner else self.name
+        return ".".join(filter(None, (self.entry, self.owner, self.name)))
 
     @property
     def pairs(self) -> np.ndarray:
@@ -60,13 +62,19 @@ def anchor_differences(source: Source, in_cells: bool) -> list[Difference]:
     found: dict[int | None, Difference] = {}
     placed: set[int] = set()
     covered: set[int] = set()
+    confirmed_by_model: set[int] = set()
     for record in itertools.islice(_records(source, source.checkpoint), MOST_RECORDS):
+        # Settings say how a run began. Training may have fitted the model's own anchors since.
+        if record.entry and len(confirmed_by_model) == len(heads):
+            break
         units = _units(source, record, in_cells)
         tied = _tied(source, record)
         fitting = [index for unit in units for index in _fitting(heads, record, tied, unit)]
         if fitting:
             covered.update(fitting)
             placed.update(tied)
+            if not record.entry:
+                confirmed_by_model.update(fitting)
         elif tied or record.name == "anchors":  # the others may be caches of any shape
             difference = _misfit(source, record, tied, units)
             found.setdefault(difference.layer, difference)
@@ -80,8 +88,23 @@ def anchor_differences(source: Source, in_cells: bool) -> list[Difference]:
     return []
 
 
+def records_anchors(checkpoint: Checkpoint) -> bool:
+    return any(record.name == "anchors" for record in _settings_records(checkpoint))
+
+
 def _records(source: Source, checkpoint: Checkpoint) -> Iterator[Record]:
-    things: dict[tuple[str, str], object] = {("", n): checkpoint.settings.get(n) for n in NAMES}
+    """The model's own come first."""
+    own = own_modules(source)
+    for record in itertools.chain(_model_records(checkpoint), _settings_records(checkpoint)):
+        # What the user's module holds too is judged with the module.
+        held = small_array(getattr(own.get(record.owner), record.name, None), MOST_NUMBERS)
+        is_judged = record.name == "anchors" or bool(source.binding and source.binding.decoder)
+        if not (is_judged and held is not None and _close(held, record.values)):
+            yield record
+
+
+def _model_records(checkpoint: Checkpoint) -> Iterator[Record]:
+    things: dict[tuple[str, str], object] = {}
     for path, module in checkpoint.modules.items():
         state = attributes(module)
         for holder in (state, attributes(state.get("_buffers"))):
@@ -90,16 +113,18 @@ def _records(source: Source, checkpoint: Checkpoint) -> Iterator[Record]:
         owner, _, name = key.rpartition(".")
         if name in NAMES:
             things[owner, name] = tensor
-    own = own_modules(source)
     for (owner, name), thing in things.items():
         values = small_array(thing, MOST_NUMBERS)
-        if values is None or not _are_sizes(values):
-            continue
-        # What the user's module holds too is judged with the module.
-        held = small_array(getattr(own.get(owner), name, None), MOST_NUMBERS)
-        is_judged = name == "anchors" or bool(source.binding and source.binding.decoder)
-        if not (is_judged and held is not None and _close(held, values)):
+        if values is not None and _are_sizes(values):
             yield Record(owner, name, values)
+
+
+def _settings_records(checkpoint: Checkpoint) -> Iterator[Record]:
+    for entry, settings in checkpoint.settings.items():
+        for name in NAMES:
+            values = numbers_in(settings.get(name), MOST_NUMBERS)
+            if values is not None and _are_sizes(values):
+                yield Record("", name, values, entry)
 
 
 def _are_sizes(values: np.ndarray) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
-from harness.checkpoint.unpickle import attributes, small_array
+from harness.checkpoint.settings import numbers_in
+from harness.checkpoint.unpickle import attributes
 from harness.formats.cfg import spell
 from harness.formats.layer import Layer
 from harness.sources.records.head_habits import yolo_heads
@@ -32,6 +33,8 @@ def _mask_differences(checkpoint: Checkpoint, heads: list[Layer]) -> list[Differ
     """Masks can be compared only as indices into the same table."""
     table = np.array(heads[0]["anchors"], float)
     for recorded in _arrays(checkpoint, ("anchors",)):
+        if recorded.size == 1:  # a count of anchors
+            continue
         if recorded.size != table.size or not np.allclose(recorded.ravel(), table, TOLERANCE):
             return []
     for masks in _arrays(checkpoint, MASK_NAMES):
@@ -48,8 +51,8 @@ def _mask_differences(checkpoint: Checkpoint, heads: list[Layer]) -> list[Differ
 
 
 def _arrays(checkpoint: Checkpoint, names: tuple[str, ...]) -> Iterator[np.ndarray]:
-    for holder in (checkpoint.settings, *map(attributes, checkpoint.modules.values())):
+    for holder in (*checkpoint.settings.values(), *map(attributes, checkpoint.modules.values())):
         for name in names:
-            found = small_array(holder.get(name), MOST_NUMBERS)
+            found = numbers_in(holder.get(name), MOST_NUMBERS)
             if found is not None and found.size and np.isfinite(found).all():
                 yield found

@@ -21,6 +21,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.statistics.head_inputs import reversed_routes, routes_into_heads
 from harness.sources.statistics.reorg import reorgs, weigh_reorgs
+from harness.sources.statistics.rivals import weigh_rivals
 
 _YAML_LAYER = re.compile(r"model\.\d+\.conv\.weight")  # a plain Conv in a YOLOv5 or YOLOv7 yaml
 
@@ -31,6 +32,7 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
     if repairable:
         source.params.update(audit.moved)
     misfits = weigh_reorgs(source, request, audit.bench)
+    misfits = misfits or weigh_rivals(source, request, audit)
     source.differences += misfits  # first, since they may be why the audit objects
     problem = _objection(source, request, audit, repairable)
     if problem:

@@ -6,6 +6,7 @@ from harness.formats.network import smaller
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.class_scores import misscored_heads
 from harness.sources.statistics.epsilon import assume_eps, weigh_eps
 from harness.sources.statistics.head_inputs import routes_into_heads
 from harness.sources.statistics.heads import misordered_heads
@@ -22,10 +23,10 @@ def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -
         return
     weigh_input_range(source, request, lacking)
     weigh_eps(source, request, assumed, found.bench, lacking)
-    _weigh_heads(source, request, found.bench, lacking)
+    weigh_heads(source, request, found.bench, lacking)
 
 
-def _weigh_heads(
+def weigh_heads(
     source: Source, request: SourceRequest, bench: Bench | None, lacking: Scaling
 ) -> None:
     if any(routes_into_heads(source.net)):
@@ -36,6 +37,7 @@ def _weigh_heads(
         bench = bench or _bench(source, lacking)
         fits = source.audit in (State.CONFIRMED, State.REPAIRED)
         source.differences += misordered_heads(source.net, bench, fits)
+        source.differences += misscored_heads(source.net, bench)
 
 
 def _bench(source: Source, lacking: Scaling) -> Bench:

@@ -1,0 +1,72 @@
+"""The settings that a trainer saved beside the model, under whatever entries it chose."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from harness.checkpoint.unpickle import StandIn, attributes, small_array
+
+Settings = dict[Any, Any]
+
+MOST_DEPTH = 6
+MOST_ITEMS = 100_000  # that are looked at, in all
+MOST_LISTED = 500  # items of one list. A cfg's sections are fewer, and a log's rows may be more
+MOST_TEXT = 4096  # characters of a list of numbers
+MOST_NAME = 100  # characters of an entry's name
+_NUMBER = r"\d+(?:\.\d*)?"
+_NUMBERS = re.compile(r"[\d.,;\s\[\]()]+")
+_OF_THE_RUN = re.compile(r"arg|opt(?!im)|cfg|conf|param|meta|data|setting", re.IGNORECASE)
+
+
+def settings_in(top: Settings) -> dict[str, Settings]:
+    """Each dictionary or plain object by its dotted path, the shallowest first. The top's is ""."""
+    found = {"": top}
+    seen = {id(top)}  # a pickle can hold itself, or one thing many times
+    todo: deque[tuple[str, object, int]] = deque([("", top, 0)])
+    budget = MOST_ITEMS
+    while todo and budget:
+        path, holder, depth = todo.popleft()
+        for name, thing in itertools.islice(_children(holder), budget):
+            budget -= 1
+            if not isinstance(thing, dict | list | tuple | StandIn) or id(thing) in seen:
+                continue
+            seen.add(id(thing))
+            if _is_a_model(attributes(thing)):
+                continue
+            own_path = f"{path}.{name}" if path else name
+            if attributes(thing):
+                found[own_path] = attributes(thing)
+            if depth + 1 < MOST_DEPTH:
+                todo.append((own_path, thing, depth + 1))
+    return found
+
+
+def describing_the_run(settings: Mapping[str, Settings]) -> list[Settings]:
+    """For a key as common as `names`, which in a log or an optimiser names other things."""
+    return [own for path, own in settings.items() if not path or _OF_THE_RUN.search(path)]
+
+
+def numbers_in(thing: object, most: int) -> np.ndarray | None:
+    """As `small_array`, and also from text such as a command line's "10,13, 16,30"."""
+    if isinstance(thing, str) and len(thing) <= MOST_TEXT and _NUMBERS.fullmatch(thing):
+        thing = [float(number) for number in re.findall(_NUMBER, thing)]
+    return small_array(thing, most)
+
+
+def _children(holder: object) -> Iterator[tuple[str, object]]:
+    if isinstance(holder, list | tuple):
+        yield from ((str(number), item) for number, item in enumerate(holder[:MOST_LISTED]))
+    for name, thing in attributes(holder).items():
+        if name and isinstance(name, str):  # an optimiser's state is keyed by numbers
+            yield name[:MOST_NAME], thing
+
+
+def _is_a_model(items: Settings) -> bool:
+    """The chosen model's records are read with its tensors, and another model's do not count."""
+    has_kernels = any(isinstance(item, Tensor) and item.ndim == 4 for item in items.values())
+    return has_kernels or "_modules" in items
