@@ -21,6 +21,8 @@ from harness.checkpoint.statistics import (
     SIGNIFICANT,
     Bench,
     activated,
+    channel_sums,
+    filter_means,
     live_filters,
     significance,
 )
@@ -66,10 +68,17 @@ def better_rival(bench: Bench, other_batches: Callable[[], Iterable[np.ndarray]]
     if not findings:
         return None
     finding = _likeliest(bench, findings)
-    for batch in other_batches():
-        if finding.after > BETTER * _mean_misfit(bench.rerun(images=batch), finding.witnesses):
-            return None
-    return finding
+    is_refuted = any(_refutes(batch, bench, finding) for batch in other_batches())
+    return None if is_refuted else finding
+
+
+def _refutes(batch: np.ndarray, bench: Bench, finding: Finding) -> bool:
+    """Whether the cfg fits these images about as well as the rival fits any."""
+    stated = _mean_misfit(bench.rerun(images=batch), finding.witnesses)
+    if finding.after < BETTER * stated:
+        return False
+    other = bench.rerun(map(finding.rival.in_place_of, finding.layers), batch)
+    return _mean_misfit(other, finding.witnesses) > BETTER * stated
 
 
 def _groups(bench: Bench) -> dict[Rival, list[Layer]]:
@@ -148,37 +157,58 @@ def _promising(bench: Bench, groups: dict[Rival, list[Layer]]) -> list[Rival]:
 
 
 def _probe(bench: Bench, layer: Layer, rivals: list[Rival]) -> Iterator[tuple[Rival, float, float]]:
-    """How far the next batch norm's means are off: with the cfg's layer, and with each rival."""
+    """How far the next batch norm's means are off: with the cfg's layer, and with each rival.
+
+    One image is enough to estimate by how much a rival moves them.
+    """
     path = _path(bench, layer)
     if not path:
         return
-    before = _gap(bench.fits[path[-1].index].shift)
-    if before < LEAST_GAIN:
+    *between, witness = path
+    shifts = bench.fits[witness.index].shift
+    if _gap(shifts) < LEAST_GAIN:
         return
-    linear = bench.output_of(replace(layer, options=layer.options | {"activation": "linear"}))
+    one_image = {index: output[:1] for index, output in bench.outputs.items()}
+    read_means = _mean_reader(bench, witness)
+
+    def means_after(output: Tensor) -> np.ndarray:
+        outputs = one_image | {layer.index: output}
+        for later in between:
+            outputs[later.index] = bench.output_of(later, outputs)
+        return read_means(outputs[bench.sources(witness)[0]])
+
+    unactivated = replace(layer, options=layer.options | {"activation": "linear"})
+    linear = bench.output_of(unactivated, one_image)
+    stated = means_after(activated(layer, linear))
     for rival in rivals:
         other = rival.in_place_of(layer)
         keeps_linear = rival.cause == Cause.ACTIVATION
-        output = activated(other, linear) if keeps_linear else bench.output_of(other)
-        yield rival, before, _gap(_shifts(bench, path, {layer.index: output}))
+        output = activated(other, linear) if keeps_linear else bench.output_of(other, one_image)
+        yield rival, _gap(shifts), _gap(shifts + means_after(output) - stated)
 
 
 def _gap(shifts: np.ndarray) -> float:
     return float(np.abs(shifts).clip(max=MAX_SHIFT).mean())
 
 
-@torch.no_grad()
-def _shifts(bench: Bench, path: list[Layer], outputs: dict[int, Tensor]) -> np.ndarray:
-    """As `Fit.shift`. The last layer is linear up to its batch norm, so one mean image serves."""
-    *between, witness = path
-    for layer in between:
-        outputs[layer.index] = bench.output_of(layer, outputs)
+def _mean_reader(bench: Bench, witness: Layer) -> Callable[[Tensor], np.ndarray]:
+    """From a layer's input to what its batch norm's means would be, in the units of `Fit.shift`."""
     params = bench.params[witness.index]
-    mean_image = outputs[bench.sources(witness)[0]].mean(0, keepdim=True)
-    means = Block(witness, params).linear(mean_image).mean((0, 2, 3)).numpy()
     live = live_filters(params)
-    shifts: np.ndarray = (means - params.arrays["mean"])[live]
-    return shifts / np.sqrt(params.arrays["variance"][live])
+    deviations = np.sqrt(params.arrays["variance"][live])
+    is_convolution = witness.kind == "convolutional"
+    sums = channel_sums(witness, params.arrays["kernel"]) if is_convolution else None
+
+    @torch.no_grad()
+    def read(x: Tensor) -> np.ndarray:
+        if sums is None:
+            means = Block(witness, params).linear(x).mean((0, 2, 3)).numpy()
+        else:  # far quicker than the convolution itself
+            means = filter_means(witness, sums, x.mean((0, 2, 3)).numpy())[:, 0]
+        scaled: np.ndarray = means[live] / deviations
+        return scaled
+
+    return read
 
 
 def _try(bench: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:

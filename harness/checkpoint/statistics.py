@@ -122,9 +122,10 @@ class Bench:
             images = self.outputs[IMAGE].numpy()
         return Bench(replace(self.net, layers=layers), self.params, images)
 
-    def output_of(self, layer: Layer, given: Mapping[int, Tensor] | None = None) -> Tensor:
-        """What a layer gives, or another in its place. `given` stands in for earlier outputs."""
-        return self._run([layer], Change(outputs=dict(given or {})))[0][layer.index]
+    def output_of(self, layer: Layer, given: Mapping[int, Tensor]) -> Tensor:
+        """What a layer gives, or another in its place, if the earlier ones give these outputs."""
+        inputs = {index: given[index] for index in self.sources(layer)}
+        return self._run([layer], Change(outputs=inputs))[0][layer.index]
 
     def adopt(self, change: Change) -> None:
         self.params |= change.params
