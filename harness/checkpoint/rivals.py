@@ -38,9 +38,10 @@ def rivals_of(layer: Layer) -> Iterator[Rival]:
     activation = layer.options.get("activation")
     # A logistic is a gate or a part of the decoding, and none of the rivals could do its job.
     if activation not in (None, "logistic"):
-        # A linear convolution and a linear shortcut are two separate choices.
-        only_in = layer.kind if activation == "linear" else ""
-        yield from _others(layer, Cause.ACTIVATION, "activation", ACTIVATIONS, only_in)
+        for rival in _others(layer, Cause.ACTIVATION, "activation", ACTIVATIONS):
+            # Whether convolutions have an activation, and whether shortcuts do, are two choices.
+            is_about_linear = "linear" in (rival.stated, rival.value)
+            yield replace(rival, only_in=layer.kind) if is_about_linear else rival
     if layer.kind == "route" and layer["groups"] <= MOST_GROUPS:
         yield from _others(layer, Cause.WIRING, "group_id", range(layer["groups"]))
     if layer.kind in _OTHER_POOL:
@@ -49,12 +50,10 @@ def rivals_of(layer: Layer) -> Iterator[Rival]:
             yield from _others(layer, Cause.POOL_SIZE, "size", POOL_SIZES)
 
 
-def _others(
-    layer: Layer, cause: Cause, key: str, values: Iterable[str | int], only_in: str = ""
-) -> Iterator[Rival]:
+def _others(layer: Layer, cause: Cause, key: str, values: Iterable[str | int]) -> Iterator[Rival]:
     for value in values:
         if value != layer[key]:
-            yield Rival(cause, key, layer[key], value, only_in)
+            yield Rival(cause, key, layer[key], value)
 
 
 def _is_in_spp(pool: Layer) -> bool:

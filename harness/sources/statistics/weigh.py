@@ -12,6 +12,7 @@ from harness.sources.statistics.head_inputs import routes_into_heads
 from harness.sources.statistics.heads import misordered_heads
 from harness.sources.statistics.input_range import weigh_input_range
 from harness.sources.statistics.order import weigh_head_inputs, weigh_order
+from harness.sources.statistics.size_formula import misdecoded_sizes
 
 
 def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -> None:
@@ -38,6 +39,7 @@ def weigh_heads(
         fits = source.audit in (State.CONFIRMED, State.REPAIRED)
         source.differences += misordered_heads(source.net, bench, fits)
         source.differences += misscored_heads(source.net, bench)
+        source.differences += misdecoded_sizes(source.net, bench, source.drafted)
 
 
 def _bench(source: Source, lacking: Scaling) -> Bench:
