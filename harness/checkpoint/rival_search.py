@@ -228,8 +228,24 @@ def _try(bench: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:
     if not heard or statistics.median(judged(other).values()) > FAMILIAR:
         return None
     finding = Finding(rival, layers, heard, _mean_misfit(bench, heard), _mean_misfit(other, heard))
+    if _pattern_misfit(other, heard) >= _pattern_misfit(bench, heard):
+        return None
     errors = (np.hstack([run.fits[index].errors for index in heard]) for run in (bench, other))
     return finding if _is_clear(finding) and significance(*errors) > SIGNIFICANT else None
+
+
+def _pattern_misfit(bench: Bench, witnesses: set[int]) -> float:
+    """Of the means, but for one factor in each layer.
+
+    After short training all running means fall short, so any weaker activation would fit better.
+    """
+    total = 0.0
+    for index in witnesses:
+        fit = bench.fits[index]
+        observed = fit.expected + fit.shift
+        factor = (observed @ fit.expected) / (observed @ observed + 1e-20)
+        total += _gap(factor * observed - fit.expected)
+    return total
 
 
 def _gain(bench: Bench, other: Bench, index: int) -> float:

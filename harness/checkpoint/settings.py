@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from harness.checkpoint.unpickle import StandIn, attributes, small_array
+from harness.checkpoint.unpickle import StandIn, attributes, is_module, small_array
 
 Settings = dict[Any, Any]
 
@@ -36,7 +36,8 @@ def settings_in(top: Settings) -> dict[str, Settings]:
             if not isinstance(thing, dict | list | tuple | StandIn) or id(thing) in seen:
                 continue
             seen.add(id(thing))
-            if _is_a_model(attributes(thing)):
+            # The chosen model's records are read with its tensors, and another's do not count.
+            if is_module(thing) or _is_a_state_dict(attributes(thing)):
                 continue
             own_path = f"{path}.{name}" if path else name
             if attributes(thing):
@@ -66,7 +67,5 @@ def _children(holder: object) -> Iterator[tuple[str, object]]:
             yield name[:MOST_NAME], thing
 
 
-def _is_a_model(items: Settings) -> bool:
-    """The chosen model's records are read with its tensors, and another model's do not count."""
-    has_kernels = any(isinstance(item, Tensor) and item.ndim == 4 for item in items.values())
-    return has_kernels or "_modules" in items
+def _is_a_state_dict(items: Settings) -> bool:
+    return any(isinstance(item, Tensor) and item.ndim == 4 for item in items.values())
