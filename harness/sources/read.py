@@ -13,6 +13,7 @@ from harness.sources.records.weigh import weigh_records
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import take_colour_order, take_scaling
 from harness.sources.source import Source
+from harness.sources.statistics.rivals import defer_to_records
 from harness.sources.statistics.weigh import weigh_statistics
 from harness.tracing.model import Model
 
@@ -66,6 +67,7 @@ def weigh_evidence(source: Source, request: SourceRequest) -> None:
     lacking = take_colour_order(source, request)
     weigh_statistics(source, request, lacking)
     weigh_records(source, request)
+    defer_to_records(source)
     if source.questions and not source.differences:  # which may be what raised the questions
         raise BadInput(source.questions[0])
     take_scaling(source, lacking, request.may_add_layers)  # last, since it may renumber the layers

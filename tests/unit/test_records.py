@@ -21,6 +21,8 @@ from harness.sample.model import ShapesYolo
 from harness.sources.records.pickled_activations import certain_activation, possible_activations
 from tests.support.code_bases import followed, refusal, source_of
 from tests.support.common import CFG, CHECKPOINT, converted, saved, state
+from tests.support.retrained import recalibrated
+from tests.support.seeded import photos
 
 ANCHORS = torch.tensor([[[52.0, 52], [72, 72]], [[24, 24], [36, 36]]])
 STRIDES = torch.tensor([16.0, 8]).view(2, 1, 1)
@@ -71,7 +73,7 @@ def test_a_pickled_module_that_differs(here, path, value, cause, options):
 
 
 def test_the_advice_for_a_pickled_activation(here):
-    file = saved(sample("stem.1.2", nn.SiLU()))
+    file = saved(recalibrated(sample("stem.1.2", nn.SiLU()), photos((3, 192, 192))))
     path = followed(refusal(file, CFG, "the pickled model swish"), CFG)
     assert converted(file, path) == converted(file, trust_cfg=True)
     advice = refusal(saved(sample()), path, "is swish.* leaky", model=sample("stem.1.2", nn.SiLU()))

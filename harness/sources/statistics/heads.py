@@ -20,6 +20,7 @@ from harness.tracing.heads import OBJECTNESS, X, Y
 FIRST_CLASS = OBJECTNESS + 1
 # Means of a sigmoid over photographs. These were set on the models in docs/audit.md.
 MOST_OBJECTNESS = 0.25  # an untrained head's is 0.5
+TRAINED_OBJECTNESS = 0.12  # the highest of any trained head
 QUIET = 0.05  # only training brings an entry so low
 LEAST_BOX_ENTRY = 0.1  # trained heads stay above 0.2
 # By how much the class scores miss a sum of 1.
@@ -106,6 +107,8 @@ def _quiet_box(output: HeadOutput, fits: bool) -> str:
 
 def _objectness_last(output: HeadOutput) -> str:
     """Of the entry after the box and the last one, the class is the one that completes the sum."""
+    if output.means[:, -1].mean() > TRAINED_OBJECTNESS:
+        return ""
     cells = torch.cat([output.busiest(OBJECTNESS), output.busiest(-1)]).sigmoid()
     as_the_cfg = float((cells[:, FIRST_CLASS:].sum(1) - 1).abs().mean())
     if_last = float((cells[:, OBJECTNESS:-1].sum(1) - 1).abs().mean())

@@ -11,6 +11,20 @@ from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
 
+class _Inferred(Difference):
+    """From the statistics alone."""
+
+
+def defer_to_records(source: Source) -> None:
+    """A pickled model or a code base's habit names the layers and their values exactly."""
+    recorded = {found.cause for found in source.differences if not isinstance(found, _Inferred)}
+    source.differences = [
+        found
+        for found in source.differences
+        if not (isinstance(found, _Inferred) and found.cause in recorded)
+    ]
+
+
 def weigh_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[Difference]:
     # The bench runs the cfg. Where a model departs from that, its own graph has said it better.
     if not audit.bench or (source.binding and source.differences):
@@ -23,7 +37,7 @@ def weigh_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[D
         source.notes.append(f"--trust-cfg overrode this: {message}")
         return []
     fix = f"{_fix(source, finding)} If the statistics mislead, --trust-cfg overrides them."
-    return [Difference(finding.rival.cause, finding.layers[0].index, message, fix)]
+    return [_Inferred(finding.rival.cause, finding.layers[0].index, message, fix)]
 
 
 def _spelled(key: str, value: str | int) -> str:
