@@ -37,7 +37,7 @@ MOST_RUNS = 6
 PROMISING = 0.9  # over all probes
 BETTER = 0.75  # enough over many batch norms
 FAR_BETTER = 0.5  # enough over a few
-TIE = 0.9  # of one rival's gain over another's, above which the commoner one is named
+TIE = 0.9  # of one rival's gain over another's, above which they may be tied
 MANY = 8  # batch norms
 # In running standard deviations, for each batch norm.
 LEAST_GAIN = 0.02
@@ -99,7 +99,7 @@ def _likeliest(bench: Bench, findings: list[Finding]) -> Finding:
         finding
         for finding in findings
         if finding.rival.key == best.rival.key and finding.rival.stated == best.rival.stated
-        if finding.gain >= TIE * best.gain
+        if finding.gain >= TIE * best.gain and BETTER * finding.after <= best.after
     ]
     used = Counter(layer.options.get(best.rival.key) for layer in bench.net.layers)
     chosen = max(tied, key=lambda finding: used[finding.rival.value])
