@@ -79,9 +79,9 @@ SLIPS = {
         "group_id=0",
     ),
     "a shortcut's activation": (
-        f"{CONV} {PROJECTION} [shortcut] from=-2 activation=relu {CONV}",
-        "=relu",
-        "=linear",
+        f"{CONV} {PROJECTION} [shortcut] from=-2 activation=relu {CONV}".replace("leaky", "relu"),
+        "from=-2 activation=relu",
+        "from=-2 activation=linear",
     ),
 }
 

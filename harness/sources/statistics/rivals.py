@@ -57,7 +57,7 @@ def _message(net: Network, finding: Finding) -> str:
         f"deviations instead of {finding.before:.2f}."
     )
     if finding.ties:
-        others = " and ".join(str(tie.value) for tie in finding.ties)
+        others = listed([str(tie.value) for tie in finding.ties])
         message += f" They fit {others} about as well, so look at the training code."
     return message
 
