@@ -78,11 +78,6 @@ SLIPS = {
         "group_id=1",
         "group_id=0",
     ),
-    "a shortcut's activation": (
-        f"{CONV} {PROJECTION} [shortcut] from=-2 activation=relu {CONV}".replace("leaky", "relu"),
-        "from=-2 activation=relu",
-        "from=-2 activation=linear",
-    ),
 }
 
 
@@ -94,6 +89,14 @@ def test_a_slip_that_keeps_every_shape_is_refused_with_its_lines(here, name):
     advice = refusal(checkpoint, cfg, "clearly better")
     assert followed(advice, cfg).read_text() == Path("true.cfg").read_text()
     assert not source_of(checkpoint, "followed.cfg").differences
+
+
+def test_activations_that_fit_equally_well_are_all_named(here):
+    body = f"{CONV} {PROJECTION} [shortcut] from=-2 activation=relu {CONV}"
+    checkpoint = trained(body)
+    cfg = cfg_file(body.replace("=relu", "=linear"), *SHAPE[1:])
+    refusal(checkpoint, cfg, r"activation=leaky clearly.*They fit relu\b.* about as well")
+    assert not source_of(checkpoint, "true.cfg").differences
 
 
 def test_an_average_pool_that_the_cfg_calls_a_max_pool(here):
