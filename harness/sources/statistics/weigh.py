@@ -38,6 +38,8 @@ def weigh_heads(
         bench = bench or _bench(source, lacking)
         fits = source.audit in (State.CONFIRMED, State.REPAIRED)
         source.differences += misordered_heads(source.net, bench, fits)
+        if source.questions:  # such as the input's scaling, which would distort the scores
+            return
         source.differences += misscored_heads(source.net, bench)
         source.differences += misdecoded_sizes(source.net, bench, source.drafted)
 
