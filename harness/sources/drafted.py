@@ -12,6 +12,7 @@ from harness.sources.exported import with_record
 from harness.sources.input_shape import Size, input_shape
 from harness.sources.module import from_model, open_model, requested_checkpoint
 from harness.sources.read import weigh_evidence
+from harness.sources.records.recorded_anchors import records_anchors
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.swish_floors import endangered_swishes
@@ -51,7 +52,7 @@ def _drafted(
     traced = trace_or_offer_size(model, shape)
     settled = find_ending(model, traced, draft.heads)
     ending = settled.ending
-    if not (ending.heads or ending.is_raw) and checkpoint and "anchors" in checkpoint.settings:
+    if not (ending.heads or ending.is_raw) and checkpoint and records_anchors(checkpoint):
         raise BadInput(
             f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
             "which they are. Pass them in pixels as --anchors."

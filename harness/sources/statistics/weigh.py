@@ -6,11 +6,13 @@ from harness.formats.network import smaller
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.class_scores import misscored_heads
 from harness.sources.statistics.epsilon import assume_eps, weigh_eps
 from harness.sources.statistics.head_inputs import routes_into_heads
 from harness.sources.statistics.heads import misordered_heads
 from harness.sources.statistics.input_range import weigh_input_range
 from harness.sources.statistics.order import weigh_head_inputs, weigh_order
+from harness.sources.statistics.size_formula import misdecoded_sizes
 
 
 def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -> None:
@@ -22,10 +24,10 @@ def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -
         return
     weigh_input_range(source, request, lacking)
     weigh_eps(source, request, assumed, found.bench, lacking)
-    _weigh_heads(source, request, found.bench, lacking)
+    weigh_heads(source, request, found.bench, lacking)
 
 
-def _weigh_heads(
+def weigh_heads(
     source: Source, request: SourceRequest, bench: Bench | None, lacking: Scaling
 ) -> None:
     if any(routes_into_heads(source.net)):
@@ -36,6 +38,10 @@ def _weigh_heads(
         bench = bench or _bench(source, lacking)
         fits = source.audit in (State.CONFIRMED, State.REPAIRED)
         source.differences += misordered_heads(source.net, bench, fits)
+        if source.questions:  # such as the input's scaling, which would distort the scores
+            return
+        source.differences += misscored_heads(source.net, bench)
+        source.differences += misdecoded_sizes(source.net, bench, source.drafted)
 
 
 def _bench(source: Source, lacking: Scaling) -> Bench:
