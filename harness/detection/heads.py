@@ -1,4 +1,10 @@
-"""Head outputs as boxes. Mirrors get_yolo_detections and its relatives."""
+"""Head outputs as boxes. Mirrors get_yolo_detections and its relatives.
+
+The formulas use only what NumPy and torch spell alike, so that an ONNX file is traced from them.
+"""
+
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -6,34 +12,64 @@ from harness.detection.detections import Candidates
 from harness.formats.decoding import anchors
 from harness.formats.layer import Layer, Shape
 
+Array = Any  # NumPy's or torch's
+Rows = tuple[Array, Array, Array]  # centres, sizes and scores, each as [batch, rows, columns]
+
 
 @np.errstate(over="ignore", invalid="ignore")
 def decode(head: Layer, output: np.ndarray, image: Shape) -> Candidates:
+    """For one image."""
+    centres, sizes, scores = decode_batch(head, output, image, np)
+    return Candidates(np.hstack([centres[0], sizes[0]]), scores[0])
+
+
+def decode_batch(head: Layer, output: Array, image: Shape, library: ModuleType) -> Rows:
+    """`library` is numpy or torch, whichever made `output`."""
     if head.kind == "detection":
-        return _decode_grid(head, output.ravel())
-    _, h, w = head.shape
-    y = output.reshape(len(head["mask"]), -1, h, w).transpose(0, 2, 3, 1)
-    if head.kind == "Gaussian_yolo":
-        certainty = 1 - y[..., 1:8:2].mean(-1, keepdims=True)
-        box, scores = y[..., 0:8:2], y[..., 8:9] * y[..., 9:] * certainty
+        return _decode_grid(head, output, library)
+    _, height, width = head.shape
+    count = len(head["mask"])
+    columns = head.shape[0] // count
+    planes = output.reshape(-1, count, columns, height * width)
+    y = library.swapaxes(planes, 2, 3).reshape(-1, count * height * width, columns)
+    if head.kind == "Gaussian_yolo":  # each of the box's four numbers is followed by its doubt
+        box = y[:, :, 0:8:2]
+        certainty = 1 - y[:, :, 1:8:2].mean(2)[:, :, None]
+        scores = y[:, :, 8:9] * y[:, :, 9:] * certainty
     else:
-        box, scores = y[..., :4], y[..., 4:5] * y[..., 5:]
-    growth = 4 * box[..., 2:] ** 2 if head.options.get("new_coords") else np.exp(box[..., 2:])
-    unit = (w, h) if head.kind == "region" else image[:0:-1]
-    size = growth * anchors(head)[:, None, None] / unit
-    boxes = np.concatenate([(cells(h, w) + box[..., :2]) / (w, h), size], -1)
-    return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, head["classes"]))
+        box = y[:, :, :4]
+        scores = y[:, :, 4:5] * y[:, :, 5:]
+    if head.options.get("new_coords"):
+        growth = 4 * box[:, :, 2:] * box[:, :, 2:]
+    else:
+        growth = library.exp(box[:, :, 2:])
+    unit = (width, height) if head.kind == "region" else image[:0:-1]
+    row_anchors = np.repeat(anchors(head) / unit, height * width, axis=0)
+    row_cells = np.tile(cells(height, width).reshape(-1, 2), (count, 1))
+    centres = (box[:, :, :2] + _constant(row_cells, library)) / _constant((width, height), library)
+    return centres, growth * _constant(row_anchors, library), scores
 
 
 def cells(h: int, w: int) -> np.ndarray:
     return np.stack(np.meshgrid(np.arange(w), np.arange(h)), -1)
 
 
-def _decode_grid(head: Layer, flat: np.ndarray) -> Candidates:
-    side, num, count = head["side"], head["num"], head["classes"]
-    classes, confidence, box = np.split(flat, [side**2 * count, side**2 * (count + num)])
-    box = box.reshape(side, side, num, 4)
-    centre = (cells(side, side)[:, :, None] + box[..., :2]) / side
-    boxes = np.concatenate([centre, box[..., 2:] ** (2 if head["sqrt"] else 1)], -1)
-    scores = confidence.reshape(-1, num, 1) * classes.reshape(-1, 1, count)
-    return Candidates(boxes.reshape(-1, 4), scores.reshape(-1, count))
+def _constant(values: Any, library: ModuleType) -> Array:
+    return library.asarray(np.array(values, np.float32))
+
+
+def _decode_grid(head: Layer, output: Array, library: ModuleType) -> Rows:
+    """YOLOv1 has every cell's classes, then every box's confidence, and then every box."""
+    side = head["side"]
+    count = head["classes"]
+    rows = side**2 * head["num"]
+    classes_end = side**2 * count
+    boxes_start = classes_end + rows
+    flat = output.reshape(-1, boxes_start + 4 * rows)
+    classes = flat[:, :classes_end].reshape(-1, side**2, 1, count)
+    confidence = flat[:, classes_end:boxes_start].reshape(-1, side**2, head["num"], 1)
+    box = flat[:, boxes_start:].reshape(-1, rows, 4)
+    row_cells = np.repeat(cells(side, side).reshape(-1, 2), head["num"], axis=0)
+    centres = (box[:, :, :2] + _constant(row_cells, library)) / side
+    sizes = box[:, :, 2:] * box[:, :, 2:] if head["sqrt"] else box[:, :, 2:]
+    return centres, sizes, (confidence * classes).reshape(-1, rows, count)

@@ -1,0 +1,163 @@
+"""A network as an ONNX file. Torch traces the reference module and our decoding of boxes."""
+
+import hashlib
+import io
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.detection.heads import decode_batch
+from harness.errors import BadInput
+from harness.formats import onnx_layout as layout
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+from harness.formats.outputs import Output
+from harness.formats.params import Params
+from harness.reference.module import Darknet
+
+OPSET = 13  # from 2020. The first whose Softmax works along one axis, as a [region] needs
+_BATCH = "batch"
+_PRODUCER = "darknet-harness"
+_DIGEST = "graph_sha256"  # a key of the metadata, which shows that nobody has edited the graph
+_GRAPH_BYTES = 16 << 20  # room for the operators and the heads' grids, beside the weights
+
+
+def plain_outputs(net: Network) -> dict[str, Layer]:
+    """The layers that a file without decoding returns, by their names in it."""
+    if net.heads:
+        return {f"head_{head.index}": net.layers[head.sources[0]] for head in net.heads}
+    *others, last = net.outputs
+    return {f"layer_{layer.index}": layer for layer in others} | {layout.OUTPUT: last}
+
+
+class _Plain(nn.Module):
+    """A classifier's scores, a detector's raw heads, or any other network's feature maps."""
+
+    def __init__(self, darknet: Darknet) -> None:
+        super().__init__()
+        self.darknet = darknet
+        self.names = list(plain_outputs(darknet.net))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        net = self.darknet.net
+        found = {layer.index: y for layer, y in self.darknet.outputs(x)}
+        outputs = []
+        for layer in plain_outputs(net).values():
+            is_vector = layer.shape[1:] == (1, 1) and not net.heads
+            outputs.append(found[layer.index].flatten(1) if is_vector else found[layer.index])
+        return tuple(outputs)
+
+
+class _Decoded(nn.Module):
+    def __init__(self, darknet: Darknet) -> None:
+        super().__init__()
+        self.darknet = darknet
+        self.names = [layout.BOXES, layout.CONFS]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        shape = self.darknet.net.shape
+        outputs = self.darknet.outputs(x)
+        heads = [decode_batch(layer, y, shape, torch) for layer, y in outputs if layer.is_head]
+        centres, sizes, scores = (torch.cat(parts, 1) for parts in zip(*heads, strict=True))
+        reach = sizes * 0.5
+        corners = torch.cat([centres - reach, centres + reach], 2)
+        return corners.unsqueeze(2), scores
+
+
+def require_writable(net: Network, raw_heads: bool) -> None:
+    """What can be refused from the cfg alone, before any weights are read."""
+    if 4 * net.floats + _GRAPH_BYTES > layout.MAX_BYTES:
+        raise BadInput(
+            f"{net.file}: its weights take {4 * net.floats:,} bytes, and one ONNX file holds at "
+            "most 2 GB. Convert it to a checkpoint instead, with -o model.safetensors."
+        )
+    for head in () if raw_heads else net.heads:
+        head.require(
+            head["classes"] == net.classes,
+            "classes",
+            f"expected {net.classes} classes, as in the last head, found {head['classes']}. "
+            "Pass --raw-heads to get each head as an output of its own.",
+        )
+
+
+def to_onnx(
+    net: Network,
+    params: Mapping[int, Params],
+    names: Sequence[str],
+    fit: str,
+    raw_heads: bool = False,
+) -> bytes:
+    onnx = layout.from_extra("onnx")
+    darknet = Darknet(net, {index: _folded(each) for index, each in params.items()})
+    module = _Decoded(darknet) if net.heads and not raw_heads else _Plain(darknet)
+    model = onnx.load_model_from_string(_traced(module.eval(), net))
+    _state_sizes(model, module, net)
+    model.producer_name = _PRODUCER
+    model.producer_version = version("darknet-harness")
+    metadata = {layout.FIT: fit, _DIGEST: _digest(model)}
+    if names:
+        metadata[layout.NAMES] = json.dumps(list(names))
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+def _folded(params: Params) -> Params:
+    """A [batchnorm] layer has no kernel to be folded into."""
+    return params.fused() if params.normalised and "kernel" in params.arrays else params
+
+
+def _traced(module: _Plain | _Decoded, net: Network) -> bytes:
+    """The newer exporter needs two more packages, starts at opset 18, and is far slower."""
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # that it is the older one, and that sizes become fixed
+        torch.onnx.export(
+            module,
+            (torch.zeros(1, *net.shape),),
+            file,
+            dynamo=False,
+            opset_version=OPSET,
+            input_names=[layout.INPUT],
+            output_names=module.names,
+            dynamic_axes={name: {0: _BATCH} for name in (layout.INPUT, *module.names)},
+        )
+    return file.getvalue()
+
+
+def _state_sizes(model: Any, module: nn.Module, net: Network) -> None:
+    """Torch leaves open every size that follows a reshape, though only the batch's is."""
+    with torch.no_grad():
+        examples = module(torch.zeros(1, *net.shape))
+    for output, example in zip(model.graph.output, examples, strict=True):
+        axes = output.type.tensor_type.shape.dim
+        del axes[:]
+        axes.add(dim_param=_BATCH)
+        for size in example.shape[1:]:
+            axes.add(dim_value=size)
+
+
+def _digest(model: Any) -> str:
+    return hashlib.sha256(model.graph.SerializeToString()).hexdigest()
+
+
+def onnx_output(path: Path) -> Output:
+    def may_replace(old: Path) -> bool:
+        onnx = layout.from_extra("onnx")
+        from google.protobuf.message import DecodeError
+
+        if old.stat().st_size > layout.MAX_BYTES:
+            return False
+        try:
+            model = onnx.load_model_from_string(old.read_bytes())
+        except DecodeError:
+            return False
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        return metadata.get(_DIGEST) == _digest(model)
+
+    return Output(path, "an ONNX file as darknet-harness wrote it", may_replace)
