@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.detection.heads import decode_batch
-from harness.errors import BadInput
+from harness.errors import BadInput, inapplicable
 from harness.formats import onnx_layout as layout
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -77,6 +77,8 @@ def require_writable(net: Network, raw_heads: bool) -> None:
             f"{net.file}: its weights take {4 * net.floats:,} bytes, and one ONNX file holds at "
             "most 2 GB. Convert it to a checkpoint instead, with -o model.safetensors."
         )
+    if not net.heads:
+        inapplicable("this network has no heads", raw_heads=raw_heads or None)
     for head in () if raw_heads else net.heads:
         head.require(
             head["classes"] == net.classes,

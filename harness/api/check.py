@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike
 
 from harness.api.arguments import named_fork, numbers, public
 from harness.engines.settings import settle
-from harness.errors import inapplicable
+from harness.errors import BadInput, inapplicable
 from harness.files import StrPath, shipped
+from harness.formats.onnx_layout import is_onnx
 from harness.formats.sniff import is_checkpoint
 from harness.images.finding import as_paths
-from harness.pipeline.request import Request
+from harness.pipeline.request import OnnxFile, Request
 from harness.pipeline.run import run
 from harness.report import Reports
 from harness.sources.request import SourceRequest
@@ -21,6 +22,10 @@ from harness.verify.compare import TOLERANCE
 from harness.verify.result import Result
 
 SAMPLE = Path(__file__).parents[1] / "sample"
+_ONNX_USAGE = (
+    "An ONNX file is checked against what it was made from, as in `check model.weights --cfg "
+    "model.cfg --weights model.onnx`. To write one, use `convert` with -o model.onnx."
+)
 
 
 @public
@@ -67,7 +72,7 @@ def check(
     Args:
         checkpoint: A PyTorch checkpoint, or a .weights file to check alone.
         cfg: The cfg that will be deployed.
-        weights: A file from any converter, to check instead of converting.
+        weights: A file from any converter, to check instead of converting. It may be ONNX.
         output: Where to keep the converted weights if they pass.
         names: The names file that will be deployed.
         target: The fork that must run the files: pjreddie, alexeyab, hank or opencv.
@@ -110,6 +115,20 @@ def check(
     """
     reports = Reports(json, junit, html, picture, summary)
     with reports.even_if_stopped():
+        onnx = None
+        if is_onnx(checkpoint) or is_onnx(output):
+            raise BadInput(_ONNX_USAGE)
+        if weights and is_onnx(weights):
+            inapplicable(
+                "an ONNX file is checked as it is",
+                output=output,
+                target=target,
+                verbatim=verbatim or None,
+            )
+            if not checkpoint and model is None:
+                raise BadInput(_ONNX_USAGE)
+            onnx = OnnxFile(Path(weights), is_ours=False)
+            weights = None
         if checkpoint and not weights and not is_checkpoint(checkpoint):
             checkpoint, weights = None, checkpoint
         if weights:
@@ -157,6 +176,7 @@ def check(
             fit=fit,
             threshold=threshold,
             tolerance=tolerance,
+            onnx=onnx,
         )
         result = run(request)
     reports.write(result)

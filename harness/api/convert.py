@@ -1,6 +1,7 @@
 """`convert` and `load`: from a checkpoint to darknet's weights, and back."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -10,21 +11,25 @@ from torch import nn
 
 from harness.api.arguments import numbers, public
 from harness.console import listed
-from harness.errors import inapplicable
+from harness.engines.settings import settle
+from harness.errors import BadInput, inapplicable
 from harness.facts import Claim, assumed
 from harness.files import StrPath
 from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.portability import portability
 from harness.formats.fit import read_params
 from harness.formats.network import Network, read_network
+from harness.formats.onnx_layout import is_onnx
 from harness.formats.outputs import checkpoint_output, guard, weights_output
 from harness.formats.params import Params, initial, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
+from harness.images.finding import as_paths
 from harness.pipeline.deployment import plan_deployment
 from harness.pipeline.fit import fit_claim
 from harness.pipeline.reference import open_reference
-from harness.pipeline.request import Request
+from harness.pipeline.request import OnnxFile, Request
+from harness.pipeline.run import run
 from harness.reference.module import Darknet
 from harness.report import Reports
 from harness.sources.basis import all_claims
@@ -33,6 +38,7 @@ from harness.tracing.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
 from harness.verify.rehearse import rehearse
+from harness.verify.result import FAIL, Result
 
 
 @dataclass
@@ -44,6 +50,11 @@ class Conversion:
     audit: str
     notes: list[str]
     assumed: list[Claim] = field(default_factory=list)
+    result: Result | None = None  # of the check of an ONNX file
+
+    def __bool__(self) -> bool:
+        """False if an ONNX file failed its check, and so was not written."""
+        return self.result is None or self.result.verdict != FAIL
 
 
 @public
@@ -65,20 +76,43 @@ def convert(
     bgr: bool | None = None,
     verbatim: bool = False,
     untrained: bool = False,
+    size: tuple[int, int] | None = None,
+    raw_heads: bool = False,
+    fit: str | None = None,
+    validate: bool = True,
+    images: Sequence[StrPath] | StrPath = (),
+    tolerance: float | None = None,
+    engine: str | None = None,
+    darknet: StrPath | None = None,
+    image: str | None = None,
+    timeout: float | None = None,
+    json: StrPath | None = None,
+    junit: StrPath | None = None,
+    html: StrPath | None = None,
 ) -> Conversion:
-    """Turn a checkpoint or a model into .weights, or .weights into a checkpoint. No engine runs.
+    """Turn a checkpoint or a model into .weights, or .weights into a checkpoint or ONNX.
+
+    An engine runs only for ONNX. That file is written unless its check fails.
 
     Args:
         source: A checkpoint, None for `model` alone, or a .weights file for the way back.
         cfg: The network's cfg.
-        output: A .weights file or, on the way back, a .pth or .safetensors file.
+        output: A .weights or .onnx file or, on the way back, a .pth or .safetensors file.
         template: On the way back, a checkpoint that supplies the key names, as `model` would.
+        size: For ONNX, the input's width and height. Default: the cfg's.
+        raw_heads: For ONNX, return each head's input instead of boxes.
+        fit: For ONNX, the fit that the file records: letterbox, stretch or crop.
+        validate: For ONNX, compare the file with an engine before keeping it.
 
     These are as for `check`: `names`, `mapping`, `model`, `code`, `entry`, `bn_eps`, `trust_cfg`,
-    `mean`, `std`, `bgr`, `verbatim` and `untrained`.
+    `mean`, `std`, `bgr`, `verbatim` and `untrained`. So are these, for ONNX only: `images`,
+    `tolerance`, `engine`, `darknet`, `image`, `timeout`, `json`, `junit` and `html`.
     """
     inputs = [source, cfg, template, mapping, names]
-    is_way_back = source is not None and not is_checkpoint(source)
+    if is_onnx(source):
+        raise BadInput(f"{source}: ONNX is written, not read. Convert the file that it came from.")
+    is_weights = source is not None and not is_checkpoint(source)
+    is_way_back = is_weights and not is_onnx(output)
     if source:
         inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
     request = SourceRequest(
@@ -94,6 +128,47 @@ def convert(
         mapping=mapping,
         may_add_layers=not is_way_back,
         is_template=is_way_back,
+    )
+    engine_options = {"engine": engine, "darknet": darknet, "image": image, "timeout": timeout}
+    if is_onnx(output):
+        reports = Reports(json, junit, html)
+        with reports.even_if_stopped():
+            inapplicable("it is not for ONNX", template=template, verbatim=verbatim or None)
+            if not validate:
+                inapplicable("no engine runs with --no-validate", **engine_options)
+            if is_weights:
+                inapplicable(
+                    "the weights are converted as they are", model=model, code=code, entry=entry
+                )
+                request = replace(request, checkpoint=None)
+            return _to_onnx(
+                Request(
+                    reference=request,
+                    cfg=cfg,
+                    engine=settle(engine_options) if validate else None,
+                    reports=reports,
+                    images=as_paths(images),
+                    weights=source if is_weights else None,
+                    names=names,
+                    untrained=untrained,
+                    fit=fit,
+                    tolerance=TOLERANCE if tolerance is None else tolerance,
+                    size=size,
+                    onnx=OnnxFile(Path(output), is_ours=True, raw_heads=raw_heads),
+                )
+            )
+    inapplicable(
+        "it applies only to ONNX, and `check` proves other files",
+        size=size,
+        raw_heads=raw_heads or None,
+        fit=fit,
+        no_validate=None if validate else True,
+        images=as_paths(images),
+        tolerance=tolerance,
+        json=json,
+        junit=junit,
+        html=html,
+        **engine_options,
     )
     if source and is_way_back:
         inapplicable("a checkpoint is written without them", names=names)
@@ -112,6 +187,22 @@ def convert(
             verbatim=verbatim,
             untrained=untrained,
         )
+    )
+
+
+def _to_onnx(request: Request) -> Conversion:
+    assert request.onnx
+    result = run(request)
+    request.reports.write(result)
+    return Conversion(
+        output=request.onnx.path,
+        cfg=Path(str(request.cfg)),
+        layers=[layer.index for layer in result.layers if layer.offset],
+        runs_on=[],
+        audit=result.audit,
+        notes=result.notes,
+        assumed=result.assumed,
+        result=result,
     )
 
 

@@ -28,7 +28,8 @@ def _verdict(result: "Result") -> int:
     from harness.report.text import headline, text
 
     head = headline(result)
-    show(text(result).replace(head, click.style(head, "green" if result else "red", bold=True)))
+    colour = {"pass": "green", "fail": "red"}.get(result.verdict, "yellow")
+    show(text(result).replace(head, click.style(head, colour, bold=True)))
     return 0 if result.passed else 1
 
 
@@ -78,19 +79,27 @@ def check(**options: Any) -> int:
     return _verdict(harness.check(**_given(options)))
 
 
-@cli.command()
+@cli.command(cls=_Reporting)
 @click.argument("source")
 @o.CFG
 @o.path(
-    "-o", "--output", required=True, help="A .weights file; on the way back, .pth or .safetensors."
+    "-o",
+    "--output",
+    required=True,
+    help="A .weights or .onnx file; on the way back, .pth or .safetensors.",
 )
 @o.VERBATIM
 @o.path("--template", help="On the way back, take the key names from this checkpoint.")
 @o.NAMES
 @o.SOURCE
+@o.ONNX
 def convert(**options: Any) -> int:
-    """Turn a checkpoint into .weights, or .weights into a checkpoint."""
+    """Turn a checkpoint into .weights, or .weights into a checkpoint or ONNX."""
     done = harness.convert(**_given(options))
+    if done.result is not None:
+        _verdict(done.result)
+        _print(f"Wrote {done.output}." if done else "Nothing was written.")
+        return 0 if done else 1
     _print(*done.notes, *(f"Assumed: {line}" for line in claim_lines(done.assumed)))
     _print(f"Wrote {done.output}: {len(done.layers)} layers with weights.")
     return 0

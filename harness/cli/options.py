@@ -94,36 +94,64 @@ SOURCE = group(
     MODEL,
     path("--mapping", help="JSON that places modules in layers."),
 )
+ENGINE = click.option(
+    "--engine", type=choice(*ENGINES), help="Default: a container if one answers."
+)
 BUILD = group(
-    click.option("--engine", type=choice(*ENGINES), help="Default: a container if one answers."),
+    ENGINE,
     click.option("--cuda/--no-cuda", default=None, help="Use darknet's CUDA build."),
     click.option("--cuda-arch", metavar="86,90", help="Compute capabilities. Default: this GPU's."),
     flag("--stock", "Keep darknet's own matrix product."),
     path("--source", help="Debian's tarball of darknet, where apt cannot fetch it."),
     click.option("--base-image", metavar="NAME", help="The image to build on."),
 )
-RUN = group(
-    path(
-        "--images",
-        multiple=True,
-        metavar="PATH",
-        help="An image, a folder or a list. May be repeated.",
-    ),
-    click.option("--tolerance", type=float, help="As a share of a layer's range. Default: 1e-3."),
-    BUILD,
+IMAGES = path(
+    "--images",
+    multiple=True,
+    metavar="PATH",
+    help="An image, a folder or a list. May be repeated.",
+)
+TOLERANCE = click.option(
+    "--tolerance", type=float, help="As a share of a layer's range. Default: 1e-3."
+)
+OWN_ENGINE = group(
     path("--darknet", metavar="PATH", help="Your own darknet executable."),
     click.option("--image", metavar="NAME", help="Your own container image with darknet."),
     click.option(
         "--timeout", type=float, metavar="SECONDS", help="How long darknet may stay silent."
     ),
+)
+REPORTS = group(
     path("--json", help="Write the result as JSON."),
     path("--junit", help="Write it as JUnit XML."),
     path("--html", help="Write it as a web page."),
+)
+RUN = group(
+    IMAGES,
+    TOLERANCE,
+    BUILD,
+    OWN_ENGINE,
+    REPORTS,
     path("--picture", help="Write both sides' boxes as a PNG."),
     path("--summary", envvar="GITHUB_STEP_SUMMARY", help="Append it as Markdown."),
 )
+ONNX = group(
+    click.option(
+        "--size", type=size, metavar="WxH", help="The ONNX file's input. Default: the cfg's."
+    ),
+    flag("--raw-heads", "End the ONNX file before the heads, for your code to decode."),
+    click.option(
+        "--fit", type=choice("letterbox", "stretch", "crop"), help="The fit that it records."
+    ),
+    click.option("--validate/--no-validate", default=True, help="Compare it with an engine."),
+    IMAGES,
+    TOLERANCE,
+    ENGINE,
+    OWN_ENGINE,
+    REPORTS,
+)
 CHECK = group(
-    path("--weights", help="Check this file, from any converter."),
+    path("--weights", help="Check this .weights or .onnx file, from any converter."),
     path("-o", "--output", help="Keep the converted file if it passes."),
     NAMES,
     click.option(

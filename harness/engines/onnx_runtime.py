@@ -62,7 +62,7 @@ class OnnxModel:
                 f"{self.path}: expected the outputs {layout.BOXES} and {layout.CONFS}, found "
                 f"{', '.join(self.output_names)}. {_CONVERT_AGAIN}"
             )
-        outputs = self._run_one(image)
+        outputs = self.run_one(image)
         corners = outputs[layout.BOXES]
         scores = outputs[layout.CONFS]
         if scores.ndim != 3 or corners.shape != (*scores.shape[:2], 1, 4):
@@ -73,13 +73,14 @@ class OnnxModel:
         return Candidates(_centred(corners[0, :, 0]), scores[0])
 
     def output(self, image: np.ndarray) -> np.ndarray:
-        """A classifier's scores for one image. Of several outputs this is the last, as darknet's."""
-        return self._run_one(image)[self.output_names[-1]][0]
+        """A classifier's scores for one image. Of several outputs, the last, as in darknet."""
+        return self.run_one(image)[self.output_names[-1]][0]
 
-    def _run_one(self, image: np.ndarray) -> dict[str, np.ndarray]:
-        """A file with a fixed batch gets as many copies as it needs."""
+    def run_one(self, image: np.ndarray) -> dict[str, np.ndarray]:
+        """As `run`, for one image. A file with a fixed batch gets as many copies as it needs."""
         batch = self._input.shape[0]
-        return self.run(image.repeat(batch, 0) if _is_fixed(batch) and batch > 1 else image)
+        outputs = self.run(image.repeat(batch, 0) if _is_fixed(batch) else image)
+        return {name: np.atleast_1d(output)[:1] for name, output in outputs.items()}
 
     def _only_input(self) -> Any:
         inputs = self._session.get_inputs()

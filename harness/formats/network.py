@@ -108,13 +108,27 @@ def parse_network(text: str, file: str = "cfg") -> Network:
     return Network(file, text, sections[0], shape, layers, bool(size["letter_box"]))
 
 
+def at_size(net: Network, size: tuple[int, int]) -> Network:
+    """The same network and weights, for an input of another width and height."""
+    width, height = size
+    if (height, width) == net.shape[1:]:
+        return net
+    text = cfg.edit(net.text, [(net.section, {"height": height, "width": width})])
+    try:
+        other = parse_network(text, net.file)
+    except BadInput as error:
+        advice = "Choose another size. Most networks take multiples of 32."
+        raise BadInput(f"At {width}×{height}: {error} {advice}") from None
+    for old, new in zip(net.layers, other.layers, strict=True):
+        message = f"its weights fit only the cfg's own size, not {width}×{height}. Keep that size."
+        old.require(old.arrays == new.arrays, "", message)
+    return other
+
+
 def smaller(net: Network) -> Network:
     """The same network on a small input, if it can take one."""
-    size = {"height": min(net.shape[1], _SMALL), "width": min(net.shape[2], _SMALL)}
     with suppress(BadInput):
-        small = parse_network(cfg.edit(net.text, [(net.section, size)]), net.file)
-        if [layer.arrays for layer in small.layers] == [layer.arrays for layer in net.layers]:
-            return small
+        return at_size(net, (min(net.shape[2], _SMALL), min(net.shape[1], _SMALL)))
     return net
 
 

@@ -16,7 +16,7 @@ from harness.forks.portability import Portability, portability
 from harness.formats import cfg
 from harness.formats.network import Network
 from harness.pipeline.deployment import NOT_KEPT, Deployment
-from harness.pipeline.fit import fit_claim
+from harness.pipeline.fit import fit_claim, fit_of
 from harness.pipeline.reference import Reference
 from harness.pipeline.request import THRESHOLD, Request
 from harness.sources.basis import all_claims
@@ -73,12 +73,16 @@ class Findings:
     def deployed_source(self) -> Source:
         return replace(self.reference.source, net=self.deployment.net)
 
+    @property
+    def fit(self) -> str:
+        return self.request.fit or fit_of(self.deployed_source, self.deployed_fork)
+
     def result(self) -> Result:
         source = self.reference.source
         claims = self._claims()
         result = Result(
             verdict=FAIL if self.problem else PASS if self.judgement else UNVALIDATED,
-            reference="model" if source.binding else "cfg",
+            reference=self._other_side(),
             tolerance=self.request.tolerance,
             threshold=self.request.threshold or THRESHOLD,
             audit=source.audit,
@@ -114,10 +118,16 @@ class Findings:
             ]
         return result
 
+    def _other_side(self) -> str:
+        return "model" if self.reference.source.binding else "cfg"
+
+    def _fit_claim(self) -> Claim:
+        forks = self.portability.forks if self.portability else []
+        return fit_claim(self.deployed_source, self.deployed_fork, forks, self.request.fit)
+
     def _claims(self) -> list[Claim]:
         net, names = self.deployment.net, self.reference.names
-        forks = self.portability.forks if self.portability else []
-        others = [fit_claim(self.deployed_source, self.deployed_fork, forks, self.request.fit)]
+        others = [self._fit_claim()]
         if names.labels or net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem
@@ -131,16 +141,22 @@ class Findings:
         if self.portability:
             notes += self.portability.caveats
         notes += self.notes
+        onnx = self.request.onnx  # which needs no cfg beside it
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "
-                "`darknet-harness check` with the same checkpoint, --model or --code, and input "
-                f"options, --cfg {deployment.cfg_path} and --weights {self.request.output}."
+                f"{self._how_to_validate()}."
             )
-        elif reference.users_net and deployment.net is not reference.users_net:
+        elif reference.users_net and deployment.net is not reference.users_net and not onnx:
             path = deployment.cfg_path if deployment.bundle else None
             notes.append(second_cfg_note(reference.users_net, reference.source.net, path))
         return notes
+
+    def _how_to_validate(self) -> str:
+        return (
+            "`darknet-harness check` with the same checkpoint, --model or --code, and input "
+            f"options, --cfg {self.deployment.cfg_path} and --weights {self.request.output}"
+        )
 
     def _files(self) -> dict[str, dict[str, str]]:
         """Converted weights have a path only if they were kept."""

@@ -6,7 +6,7 @@ from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
 from harness.formats.fit import misfit
 from harness.formats.names import Names, find_names
-from harness.formats.network import Network, read_network
+from harness.formats.network import Network
 from harness.formats.weights import WeightsFile
 from harness.pipeline.request import Request
 from harness.sources.class_repair import unrepaired_classes
@@ -36,10 +36,11 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
     if isinstance(request.cfg, Draft):
         source = draft_source(wanted, request.cfg)
     else:
-        net = read_network(request.cfg)
+        net = request.network()
         file = WeightsFile(request.weights) if request.weights else None
         source = _against_weights(wanted, net, file) if file else read_source(wanted, net)
-    if request.output and not request.untrained:
+    is_written = request.output or (request.is_export and not request.weights)
+    if is_written and not request.untrained:
         refuse_untrained(source, wanted)
     elif not request.untrained and (reason := untrained_reason(source)):
         source.notes.append(f"These weights are untrained: {reason}. Is the checkpoint missing?")

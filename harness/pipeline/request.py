@@ -7,6 +7,7 @@ from harness.engines.settings import Settings
 from harness.errors import BadInput, one_of
 from harness.files import StrPath
 from harness.forks.fork import Fork
+from harness.formats.network import Network, at_size, read_network
 from harness.images import FITS
 from harness.report import Reports
 from harness.sources.drafted import Draft
@@ -14,6 +15,13 @@ from harness.sources.request import SourceRequest
 from harness.verify.compare import TOLERANCE
 
 THRESHOLD = 0.5  # as in the original's `darknet detect`
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    path: Path
+    is_ours: bool  # to be written, and not another converter's
+    raw_heads: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Request:
     fit: str | None = None
     threshold: float | None = None
     tolerance: float = TOLERANCE
+    size: tuple[int, int] | None = None  # width and height, in place of the cfg's
+    onnx: OnnxFile | None = None  # what the verdict is about, instead of darknet's files
 
     def __post_init__(self) -> None:
         one_of("fit", self.fit, FITS)
@@ -40,9 +50,21 @@ class Request:
                 raise BadInput(f"Expected {name} above 0 and below 1, found {value}.")
 
     @property
+    def is_export(self) -> bool:
+        """Whether it writes a whole model, which may be kept although no engine can run it."""
+        return isinstance(self.cfg, Draft) or bool(self.onnx and self.onnx.is_ours)
+
+    def network(self) -> Network:
+        """The user's cfg."""
+        assert not isinstance(self.cfg, Draft)
+        net = read_network(self.cfg)
+        return at_size(net, self.size) if self.size else net
+
+    @property
     def inputs(self) -> list[StrPath | None]:
         """The files that it names."""
         cfg = None if isinstance(self.cfg, Draft) else self.cfg
         tarball = self.engine.source if self.engine else None
         reference = self.reference.checkpoint, self.reference.mapping
-        return [*reference, cfg, self.weights, self.names, tarball, *self.images]
+        onnx = self.onnx.path if self.onnx and not self.onnx.is_ours else None
+        return [*reference, cfg, self.weights, onnx, self.names, tarball, *self.images]

@@ -4,30 +4,29 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from harness.engines.choice import Unsupported, choose_engine, named_engine
+from harness.engines.choice import named_engine
 from harness.engines.folders import scratch
-from harness.engines.job import WEIGHTS, Engine, Job
-from harness.engines.settings import Settings
-from harness.errors import EngineError
+from harness.engines.job import Engine
 from harness.formats.outputs import guard, weights_output
-from harness.formats.weights import WeightsFile, write_weights
+from harness.formats.weights import WeightsFile
 from harness.images import find_images
-from harness.images.loaders import loader_notes
+from harness.pipeline.comparison import our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
-from harness.pipeline.fit import fit_of
+from harness.pipeline.onnx import run_onnx
 from harness.pipeline.prediction import deployment_problem, predict_forks
 from harness.pipeline.reference import open_reference
-from harness.pipeline.request import THRESHOLD, Request
+from harness.pipeline.request import Request
 from harness.verify.diagnose import as_engine_reads
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
-from harness.verify.staging import stage_images
 from harness.verify.verdict import judge
 
 
 def run(request: Request) -> Result:
     """Files are kept only if the result is not a failure."""
+    if request.onnx:
+        return run_onnx(request, request.onnx)
     images = find_images(request.images)
     outputs = request.reports.outputs
     inputs = [*request.inputs, *images]
@@ -45,9 +44,9 @@ def run(request: Request) -> Result:
     if _is_undeployable(findings):
         return findings.result()
     with scratch() as folder, ThreadPoolExecutor(1) as pool:
-        file = _stage_weights(findings, folder)
+        file = stage_weights(findings, folder, reference.users_weights)
         files = pool.submit(hashed_files, findings, file.path)
-        if engine := own or _our_engine(findings):
+        if engine := own or our_engine(findings):
             _compare(findings, engine, folder, images, file)
         else:
             _rehearse(findings)
@@ -75,47 +74,15 @@ def _is_undeployable(findings: Findings) -> bool:
     return findings.problem is not None
 
 
-def _stage_weights(findings: Findings, folder: Path) -> WeightsFile:
-    path, source = folder / WEIGHTS, findings.reference.source
-    if file := findings.reference.users_weights:
-        path.symlink_to(file.path.absolute())
-        return file
-    with path.open("wb") as out:
-        write_weights(out, source.net.weighted, source.params, findings.request.verbatim)
-    return WeightsFile(path)
-
-
-def _our_engine(findings: Findings) -> Engine | None:
-    """An export may go without one, unless the user said which to use."""
-    request = findings.request
-    if not request.engine:
-        findings.why_no_engine = "Validation was turned off."
-        return None
-    net = findings.reference.source.net
-    try:
-        return choose_engine(request.engine, net, request.target, diagnose=bool(request.weights))
-    except (Unsupported, EngineError) as error:
-        if findings.reference.users_net or request.engine.engine != "auto" or request.engine.cuda:
-            raise
-        findings.why_no_engine = str(error)
-        return None
-
-
 def _compare(
     findings: Findings, engine: Engine, folder: Path, images: list[Path], file: WeightsFile
 ) -> None:
-    request, reference, net = findings.request, findings.reference, findings.deployment.net
+    request, reference = findings.request, findings.reference
     findings.engine = engine.about
     source = reference.source
     if reference.is_weights_alone:
         source = replace(source, params=as_engine_reads(source.params, engine.about))
-    timeout = (request.engine or Settings()).timeout
-    job = Job(folder, net, timeout, request.threshold or THRESHOLD)
-    fork = findings.deployed_fork
-    fit = request.fit or fit_of(findings.deployed_source, fork)
-    staged = stage_images(job, images, fit, fork.aligns_corners)
-    if net.shape[0] == 3:
-        findings.notes += loader_notes(images)
+    job, staged = stage_job(findings, folder, images)
     findings.judgement = judge(
         engine, job, staged, source, reference.names.labels, request.tolerance, file
     )

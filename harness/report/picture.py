@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from harness.images import preview
-from harness.report.text import shown
+from harness.report.text import shown, side_name
 from harness.verify.result import ImageResult, Result
 
 SIDE, COLUMNS, MOST_IMAGES = 384, 4, 12
@@ -52,6 +52,6 @@ def as_png(result: Result) -> bytes:
     tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % columns)
     sheet = np.vstack([np.hstack(tiles[i : i + columns]) for i in range(0, len(tiles), columns)])
     sheet = np.pad(sheet, ((0, 26), (0, 0), (0, 0)), constant_values=255)
-    for i, (words, colour) in enumerate((("PyTorch", TORCH), ("darknet", DARKNET))):
+    for i, (words, colour) in enumerate(((side_name(result), TORCH), ("darknet", DARKNET))):
         _label(sheet, words, (4 + 70 * i, len(sheet) - 5), colour)
     return cv2.imencode(".png", sheet)[1].tobytes()

@@ -7,7 +7,7 @@ from harness.console import listed, printable
 from harness.facts import Fact, claim_lines
 from harness.forks.known import FORKS
 from harness.forks.portability import titles
-from harness.verify.result import FAIL, UNVALIDATED, ImageResult, Result
+from harness.verify.result import FAIL, ONNX, UNVALIDATED, ImageResult, Result
 
 MOST_IMAGES = 20
 
@@ -22,6 +22,8 @@ def headline(result: Result) -> str:
     if not result.passed:
         return f"FAIL: {result.cause}{where}, in {engine} against {_other_side(result)}"
     agreement = f"{engine} agrees with {_other_side(result)}"
+    if result.reference == ONNX:
+        return f"PASS: {agreement}"
     if result.fork in result.library_only:
         return f"PASS: {agreement}, but only through its library"
     if result.fork in result.runs_on or result.engine == "external":
@@ -30,7 +32,14 @@ def headline(result: Result) -> str:
     return f"PASS for {forks} only: {agreement}, but only as a stand-in"
 
 
+def side_name(result: Result) -> str:
+    """What ran beside darknet."""
+    return "ONNX" if result.reference == ONNX else "PyTorch"
+
+
 def _other_side(result: Result) -> str:
+    if result.reference == ONNX:
+        return "the ONNX file in ONNX Runtime"
     if result.reference != "model":
         return "PyTorch built from the cfg"
     are_boxes_ours = any(claim.fact == Fact.DECODING for claim in result.assumed)
@@ -85,7 +94,7 @@ def _tolerance(result: Result) -> str:
 def _deployed_files(result: Result) -> str:
     if result.verdict == FAIL:
         return ""
-    roles = (role for role in ("cfg", "weights", "names") if role in result.files)
+    roles = (role for role in ("onnx", "cfg", "weights", "names") if role in result.files)
     return ", ".join(f"{role} {result.files[role]['path']}" for role in roles)
 
 

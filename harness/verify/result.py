@@ -7,6 +7,7 @@ from harness.facts import Claim
 
 PASS, FAIL = "pass", "fail"
 UNVALIDATED = "unvalidated"  # an export that no engine ran
+ONNX = "onnx"  # as the reference
 
 
 @dataclass
@@ -60,7 +61,7 @@ class Result:
     engine: str | None = None  # docker, native, opencv or external; None if none was chosen
     fork: str | None = None
     cuda: bool = False
-    reference: str | None = None  # model or cfg
+    reference: str | None = None  # model, cfg or onnx
     tolerance: float | None = None
     threshold: float | None = None
     cause: Cause | None = None

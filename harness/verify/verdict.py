@@ -13,8 +13,9 @@ from harness.formats.weights import WeightsFile
 from harness.sources.source import Source
 from harness.verify import diagnose
 from harness.verify.compare import compare
+from harness.verify.onnx_side import OnnxSide
 from harness.verify.result import ImageResult
-from harness.verify.sides import side_of
+from harness.verify.sides import Side, side_of
 from harness.verify.staging import Staged
 from harness.verify.tally import Tally
 
@@ -45,8 +46,12 @@ def judge(
     names: Sequence[str],
     tolerance: float,
     file: WeightsFile,
+    side: Side | None = None,
 ) -> Judgement:
-    """The source's differences fail the check even if no image shows them."""
+    """The source's differences fail the check even if no image shows them.
+
+    `side` stands in for the source's own.
+    """
     net = job.net
     tally = Tally(names, tolerance)
     known = min(source.differences, key=_position, default=None)
@@ -54,7 +59,7 @@ def judge(
     exponents: dict[int, float] = {}
     try:
         if len(source.params) == len(net.weighted):  # or there is nothing to compare with
-            exponents = _run(engine, job, staged, source, tally)
+            exponents = _run(engine, job, staged, source, side or side_of(source, net), tally)
     except EngineError as error:
         if not known:
             raise
@@ -74,6 +79,30 @@ def judge(
     )
 
 
+def judge_onnx(
+    engine: Engine,
+    job: Job,
+    staged: list[Staged],
+    source: Source,
+    names: Sequence[str],
+    file: WeightsFile,
+    side: OnnxSide,
+) -> Judgement:
+    """The file has to agree with the engine, and in every row with the reference."""
+    # The model's own code is not a side here, so it must not be blamed for other boxes.
+    source = replace(source, binding=None)
+    judgement = judge(engine, job, staged, source, names, side.tolerance, file, side)
+    for image, error in zip(judgement.images, side.errors, strict=False):
+        image.agrees &= error <= side.tolerance
+    if judgement.smallest_tolerance is not None:
+        judgement.smallest_tolerance = _rounded_up(max(judgement.smallest_tolerance, *side.errors))
+    is_reference_finite = not judgement.problem or judgement.problem.cause != Cause.NOT_FINITE
+    if side.fault and is_reference_finite:
+        judgement.problem = side.fault
+    judgement.evidence += "; every output of the ONNX file"
+    return judgement
+
+
 def _engine_notes(net: Network, about: Description) -> Iterator[str]:
     yield from about.notes
     nms_kind = net.heads[-1].options.get("nms_kind", "default") if net.heads else "default"
@@ -88,10 +117,9 @@ def _position(difference: Difference) -> float:
 
 
 def _run(
-    engine: Engine, job: Job, staged: list[Staged], source: Source, tally: Tally
+    engine: Engine, job: Job, staged: list[Staged], source: Source, side: Side, tally: Tally
 ) -> dict[int, float]:
     """Fill the tally, and return the largest exponents that PyTorch's side saw."""
-    side = side_of(source, job.net)
     with progress("Comparing") as show:
         for i, outcome in enumerate(compare(engine, job, side, tally.tolerance)):
             tally.add(outcome, staged[i].result, staged[i].placement)

@@ -1,0 +1,53 @@
+"""The third stage: an engine runs the weights on the images, beside the other side."""
+
+from pathlib import Path
+
+from harness.engines.choice import Unsupported, choose_engine
+from harness.engines.job import WEIGHTS, Engine, Job
+from harness.engines.settings import Settings
+from harness.errors import EngineError
+from harness.formats.weights import WeightsFile, write_weights
+from harness.images.loaders import loader_notes
+from harness.pipeline.findings import Findings
+from harness.pipeline.request import THRESHOLD
+from harness.verify.staging import Staged, stage_images
+
+
+def stage_weights(findings: Findings, folder: Path, users: WeightsFile | None) -> WeightsFile:
+    """The user's file as it is, or else a conversion."""
+    path = folder / WEIGHTS
+    if users:
+        path.symlink_to(users.path.absolute())
+        return users
+    source = findings.reference.source
+    with path.open("wb") as out:
+        write_weights(out, source.net.weighted, source.params, findings.request.verbatim)
+    return WeightsFile(path)
+
+
+def our_engine(findings: Findings) -> Engine | None:
+    """An export may go without one, unless the user said which to use."""
+    request = findings.request
+    if not request.engine:
+        findings.why_no_engine = "Validation was turned off."
+        return None
+    net = findings.reference.source.net
+    diagnose = bool(request.weights) and not request.onnx
+    try:
+        return choose_engine(request.engine, net, request.target, diagnose)
+    except (Unsupported, EngineError) as error:
+        if not request.is_export or request.engine.engine != "auto" or request.engine.cuda:
+            raise
+        findings.why_no_engine = str(error)
+        return None
+
+
+def stage_job(findings: Findings, folder: Path, images: list[Path]) -> tuple[Job, list[Staged]]:
+    request = findings.request
+    net = findings.deployment.net
+    timeout = (request.engine or Settings()).timeout
+    job = Job(folder, net, timeout, request.threshold or THRESHOLD)
+    staged = stage_images(job, images, findings.fit, findings.deployed_fork.aligns_corners)
+    if net.shape[0] == 3 and not request.onnx:  # whoever runs an ONNX file brings their own loader
+        findings.notes += loader_notes(images)
+    return job, staged

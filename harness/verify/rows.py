@@ -1,0 +1,76 @@
+"""Compare every row of a detector's output, also those that no threshold would let through."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.detection.detections import Candidates
+from harness.formats.layer import Layer
+from harness.formats.network import Network
+
+CENTRES, SIZES, SCORES = PARTS = "centres", "sizes", "scores"
+_FAINT_SCORE = 1e-3  # below it a score's error is absolute, as that of a fast sigmoid is
+_HUGE_SIDE = 1e3  # in images. The corners of a larger box no longer hold its centre
+_CORNER_ROUNDING = 1e-6  # of a box's size: what float32 corners lose of its centre
+
+
+def row_count(head: Layer) -> int:
+    if head.kind == "detection":
+        return int(head["side"] ** 2 * head["num"])
+    return len(head["mask"]) * math.prod(head.shape[1:])
+
+
+def _grid(head: Layer) -> tuple[int, int]:
+    """Columns and rows."""
+    return (head["side"],) * 2 if head.kind == "detection" else head.shape[:0:-1]
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """The units in which a difference between two rows is measured."""
+
+    cells: np.ndarray  # each row's cell, as a share of the input's width and height
+    pixel: float
+
+    @classmethod
+    def of(cls, net: Network, heads: list[Layer]) -> "Ruler":
+        grids = np.repeat([_grid(head) for head in heads], list(map(row_count, heads)), axis=0)
+        return cls(1 / grids, 1 / max(net.shape[1:]))
+
+    @np.errstate(all="ignore")
+    def errors(self, expected: Candidates, found: Candidates) -> dict[str, np.ndarray]:
+        """By part and row: centres in cells, and sizes and scores as a share of themselves."""
+        size = np.abs(expected.boxes[:, 2:])
+        gaps = np.abs(found.boxes - expected.boxes)
+        shift = gaps[:, :2] - _CORNER_ROUNDING * np.abs(found.boxes[:, 2:])
+        are_both_huge = (size > _HUGE_SIDE) & (np.abs(found.boxes[:, 2:]) > _HUGE_SIDE)
+        score_gaps = np.abs(found.scores - expected.scores)
+        errors = {
+            CENTRES: np.where(are_both_huge, 0, shift.clip(0) / self.cells),
+            SIZES: np.where(are_both_huge, 0, gaps[:, 2:] / (size + self.pixel)),
+            SCORES: score_gaps / (np.abs(expected.scores) + _FAINT_SCORE),
+        }
+        return {part: np.nan_to_num(each.max(1), nan=np.inf) for part, each in errors.items()}
+
+    def worst(self, expected: Candidates, found: Candidates) -> float:
+        if expected.scores.shape != found.scores.shape:
+            return math.inf
+        return max(float(each.max()) for each in self.errors(expected, found).values())
+
+
+def in_order_of(expected: Candidates, found: Candidates) -> Candidates:
+    """The layout leaves the order of rows open. Unchanged, unless all pair off one to one."""
+    from scipy.spatial import KDTree
+
+    if expected.scores.shape != found.scores.shape:
+        return found
+    _, order = KDTree(_as_points(found)).query(_as_points(expected))
+    if len(np.unique(order)) < len(order):
+        return found
+    return Candidates(found.boxes[order], found.scores[order])
+
+
+def _as_points(rows: Candidates) -> np.ndarray:
+    points = np.column_stack([rows.boxes, rows.scores.max(1)])
+    return np.nan_to_num(points).clip(-_HUGE_SIDE, _HUGE_SIDE)
