@@ -67,7 +67,8 @@ class _Decoded(nn.Module):
         centres, sizes, scores = (torch.cat(parts, 1) for parts in zip(*heads, strict=True))
         reach = sizes * 0.5
         corners = torch.cat([centres - reach, centres + reach], 2)
-        return corners.unsqueeze(2), scores
+        # OpenCV 4 would put an Unsqueeze's new axis in another place.
+        return corners.reshape(-1, int(corners.shape[1]), 1, 4), scores
 
 
 def require_writable(net: Network, raw_heads: bool) -> None:
