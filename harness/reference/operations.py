@@ -35,7 +35,7 @@ def maxpool(layer: Layer, x: Tensor) -> Tensor:
     # Torch pads both sides alike, without a copy. That serves if no window reaches the odd cell.
     if before <= size // 2 and windows(2 * before) == windows(layer["padding"]):
         return F.max_pool2d(x, size, stride, before)
-    return F.max_pool2d(_padded(layer, x, torch.finfo(x.dtype).min), size, stride)
+    return F.max_pool2d(_padded(layer, x, -torch.inf), size, stride)
 
 
 def local_avgpool(layer: Layer, x: Tensor) -> Tensor:
