@@ -12,12 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import harness
+from harness.forks.known import OPENCV, ORIGINAL
+from harness.forks.support import able_forks
 from harness.formats.network import at_size, read_network
 from tests.support.onnx_files import assert_batch_is_dynamic, seeded_weights, to_onnx
 from tests.support.seeded import resized
 
 MOST_WEIGHTS = 70_000_000
-SIDE = 128  # pixels. The deepest networks halve it seven times
+SIDE = 64  # pixels
 
 
 def outcome(cfg: Path, folder: Path, darknet: str | None = None) -> tuple[str, str]:
@@ -27,16 +29,15 @@ def outcome(cfg: Path, folder: Path, darknet: str | None = None) -> tuple[str, s
         return "not read", str(error)
     if net.floats >= MOST_WEIGHTS:
         return "too large", f"{net.floats:,} weights"
-    with suppress(harness.BadInput):  # its weights fit only its own size
+    with suppress(harness.BadInput):  # it takes only its own size
         at_size(net, (SIDE, SIDE))
-        read_network(resized(cfg, folder, SIDE))
-        cfg = folder / cfg.name
+        cfg = resized(cfg, folder, SIDE)
+    if {ORIGINAL.name, OPENCV.name} & {fork.name for fork in able_forks(net)}:
+        darknet = None
     output = folder / "model.onnx"
     try:
         weights = seeded_weights(cfg, folder)
-        result = to_onnx(weights, cfg, output, trust_cfg=True).result
-        if result.verdict == "unvalidated" and darknet:
-            result = to_onnx(weights, cfg, output, trust_cfg=True, darknet=darknet).result
+        result = to_onnx(weights, cfg, output, trust_cfg=True, darknet=darknet).result
     except harness.HarnessError as error:
         return "error", str(error)
     if output.exists():

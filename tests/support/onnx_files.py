@@ -3,20 +3,30 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import harness
 from harness.engines.onnx_runtime import OnnxModel
 from harness.formats.network import read_network
+from harness.formats.params import Params
+from harness.formats.weights import write_weights
+from harness.reference.module import KEYS
 from tests.support.common import ASTRONAUT
 from tests.support.seeded import photos, seeded_darknet
 
 
 def seeded_weights(cfg, folder=Path(), seed=0):
-    checkpoint = folder / "seeded.pt"
-    torch.save(seeded_darknet(read_network(cfg), seed).state_dict(), checkpoint)
-    output = folder / "seeded.weights"
-    return harness.convert(checkpoint, cfg=cfg, output=output, trust_cfg=True).output
+    net = read_network(cfg)
+    blocks = seeded_darknet(net, seed).blocks
+    params = {layer.index: _params_of(blocks[layer.index]) for layer in net.weighted}
+    path = folder / "seeded.weights"
+    with path.open("wb") as file:
+        write_weights(file, net.weighted, params, verbatim=True)
+    return path
+
+
+def _params_of(block):
+    state = block.state_dict()
+    return Params({name: state[key].numpy() for name, key in KEYS.items() if key in state})
 
 
 def to_onnx(weights, cfg, output="model.onnx", images=ASTRONAUT, **options):
