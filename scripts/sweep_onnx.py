@@ -10,8 +10,10 @@ import tempfile
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import harness
+from harness.checkpoint.audit import Audit, State
 from harness.forks.known import OPENCV, ORIGINAL
 from harness.forks.support import able_forks
 from harness.formats.network import at_size, read_network
@@ -20,6 +22,8 @@ from tests.support.seeded import resized
 
 MOST_WEIGHTS = 70_000_000
 SIDE = 64  # pixels
+# Seeded statistics fit so small an input badly, and the search for a better wiring takes minutes.
+NO_AUDIT = Audit(State.CANNOT_TELL, "the weights are seeded")
 
 
 def outcome(cfg: Path, folder: Path, darknet: str | None = None) -> tuple[str, str]:
@@ -37,7 +41,8 @@ def outcome(cfg: Path, folder: Path, darknet: str | None = None) -> tuple[str, s
     output = folder / "model.onnx"
     try:
         weights = seeded_weights(cfg, folder)
-        result = to_onnx(weights, cfg, output, trust_cfg=True, darknet=darknet).result
+        with patch("harness.sources.weights.audit", return_value=NO_AUDIT):
+            result = to_onnx(weights, cfg, output, darknet=darknet).result
     except harness.HarnessError as error:
         return "error", str(error)
     if output.exists():
