@@ -99,6 +99,9 @@ def judge_onnx(
     is_reference_finite = not judgement.problem or judgement.problem.cause != Cause.NOT_FINITE
     if side.fault and is_reference_finite:
         judgement.problem = side.fault
+    elif judgement.problem and judgement.problem.cause == Cause.ENGINE:
+        fix = "Let another engine judge the ONNX file, with --engine or --darknet PATH."
+        judgement.problem = replace(judgement.problem, fix=fix)
     judgement.evidence += "; every output of the ONNX file"
     return judgement
 

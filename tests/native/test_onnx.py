@@ -11,7 +11,7 @@ from hypothesis import given, settings
 import harness
 from harness.engines.onnx_runtime import OnnxModel
 from harness.sample.model import ShapesYolo
-from tests.support.common import CFG, CHECKPOINT, SCENE, cfg_file, cli, edited_cfg, passed
+from tests.support.common import CFG, CHECKPOINT, NAMES, SCENE, cfg_file, cli, edited_cfg, passed
 from tests.support.networks import START, conv, fixed, random_network
 from tests.support.onnx_files import assert_batch_is_dynamic, seeded_weights, to_onnx
 from tests.support.seeded import photos, resized
@@ -25,6 +25,7 @@ def weights(here):
     return harness.convert(CHECKPOINT, cfg=CFG, output="shapes.weights").output
 
 
+@pytest.mark.slow
 def test_the_command_writes_a_file_that_darknet_agrees_with(weights):
     options = "-o", "model.onnx", "--images", SCENE, "--json", "result.json", "--html", "page.html"
     done = cli("convert", weights, "--cfg", CFG, *options)
@@ -58,9 +59,11 @@ def test_raw_heads_at_another_size_are_checked_at_that_size(weights):
     passed(harness.check(weights, cfg=CFG, weights="model.onnx", images=SCENE))
 
 
+@pytest.mark.slow
 def test_a_file_made_with_other_anchors_fails_against_weights_and_model_alike(weights):
-    first_line = next(line for line in CFG.read_text().splitlines() if line.startswith("anchors"))
-    wrong = edited_cfg(first_line, first_line.replace("=", "=1").replace("1 ", "1", 1), count=-1)
+    line = next(line for line in CFG.read_text().splitlines() if line.startswith("anchors"))
+    other_sizes = line.partition(",")[2] + ",7"
+    wrong = edited_cfg(line, f"anchors={other_sizes}", count=-1)
     to_onnx(weights, wrong, "wrong.onnx", validate=False)
     to_onnx(weights, CFG, "right.onnx", validate=False)
     for source, model in ((weights, None), (CHECKPOINT, ShapesYolo)):
@@ -68,6 +71,13 @@ def test_a_file_made_with_other_anchors_fails_against_weights_and_model_alike(we
         result = harness.check(source, weights="wrong.onnx", **options)
         assert (result.verdict, result.cause) == ("fail", "anchors")
         passed(harness.check(source, weights="right.onnx", **options))
+
+
+def test_names_in_another_order_fail(weights):
+    Path("reversed.names").write_text("\n".join(reversed(NAMES.read_text().split())))
+    to_onnx(weights, CFG, names="reversed.names", validate=False)
+    result = harness.check(weights, cfg=CFG, weights="model.onnx", images=SCENE)
+    assert (result.verdict, result.cause) == ("fail", "names")
 
 
 def test_a_mismatch_writes_nothing(weights):
@@ -88,7 +98,6 @@ def test_a_network_that_no_engine_at_hand_runs_is_written_unvalidated(monkeypatc
     assert done.output.exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["yolov4-tiny", "yolov7-tiny"])
 def test_opencv_reads_the_file(shared, here, name):
     cfg = resized(shared / f"cfg/{name}.cfg", here, 96)
