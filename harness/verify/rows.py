@@ -10,7 +10,8 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 
 CENTRES, SIZES, SCORES = PARTS = "centres", "sizes", "scores"
-_FAINT_SCORE = 1e-3  # below it a score's error is absolute, as that of a fast sigmoid is
+_FAINT_SCORE = 1e-3  # a fast sigmoid is inexact below this
+_NEAR_ZERO = 0.1  # [detection] has no sigmoid or exp, so its noise is as large at 0 as at 1
 _HUGE_SIDE = 1e3  # in images. The corners of a larger box no longer hold its centre
 _CORNER_ROUNDING = 1e-6  # of a box's size: what float32 corners lose of its centre
 
@@ -31,12 +32,15 @@ class Ruler:
     """The units in which a difference between two rows is measured."""
 
     cells: np.ndarray  # each row's cell, as a share of the input's width and height
-    pixel: float
+    small_size: float  # below these two, an error is absolute
+    faint_score: float
 
     @classmethod
     def of(cls, net: Network, heads: list[Layer]) -> "Ruler":
         grids = np.repeat([_grid(head) for head in heads], list(map(row_count, heads)), axis=0)
-        return cls(1 / grids, 1 / max(net.shape[1:]))
+        if heads[0].kind == "detection":
+            return cls(1 / grids, _NEAR_ZERO, _NEAR_ZERO)
+        return cls(1 / grids, small_size=1 / max(net.shape[1:]), faint_score=_FAINT_SCORE)
 
     @np.errstate(all="ignore")
     def errors(self, expected: Candidates, found: Candidates) -> dict[str, np.ndarray]:
@@ -48,8 +52,8 @@ class Ruler:
         score_gaps = np.abs(found.scores - expected.scores)
         errors = {
             CENTRES: np.where(are_both_huge, 0, shift.clip(0) / self.cells),
-            SIZES: np.where(are_both_huge, 0, gaps[:, 2:] / (size + self.pixel)),
-            SCORES: score_gaps / (np.abs(expected.scores) + _FAINT_SCORE),
+            SIZES: np.where(are_both_huge, 0, gaps[:, 2:] / (size + self.small_size)),
+            SCORES: score_gaps / (np.abs(expected.scores) + self.faint_score),
         }
         return {part: np.nan_to_num(each.max(1), nan=np.inf) for part, each in errors.items()}
 
