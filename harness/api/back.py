@@ -97,7 +97,8 @@ def _under_their_keys(
             if own.keys or len(wrong_filters(layer, found.arrays, own)):
                 raise BadInput(
                     f"{layer.place()}: it combines several of the model's operations, which "
-                    "cannot be taken apart again. Leave out --model to get our own key names."
+                    "cannot be taken apart again. Leave out --model, --code and --template to get "
+                    "our own key names."
                 )
             continue
         if binding and (order := binding.inputs[index]) is not None:
@@ -147,6 +148,9 @@ def _epsilon_notes(source: Source) -> list[str]:
 
 
 def _as_theirs(layer: Layer, found: Params, own: Params, verbatim: bool) -> Arrays:
+    if own.lift:
+        found = found.lifted(-own.lift)
+        own = own.lifted(-own.lift)
     arrays = dict((found.fused() if found.normalised and not own.normalised else found).arrays)
     if own.normalised:
         arrays["bias"] = np.zeros_like(arrays["mean"])

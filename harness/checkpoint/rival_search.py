@@ -39,6 +39,8 @@ BETTER = 0.75  # enough over many batch norms
 FAR_BETTER = 0.5  # enough over a few
 TIE = 0.9  # of one rival's gain over another's, above which they may be tied
 MANY = 8  # batch norms
+# Of a map. A smaller one is mostly padding, so a model that was trained on larger images misfits.
+LEAST_SIDE = 7
 # In running standard deviations, for each batch norm.
 LEAST_GAIN = 0.02
 LEAST_LONE_GAIN = 0.1
@@ -231,6 +233,10 @@ def _try(bench: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:
     if _pattern_misfit(other, heard) >= _pattern_misfit(bench, heard):
         return None
     errors = (np.hstack([run.fits[index].errors for index in heard]) for run in (bench, other))
+    if len(heard) < MANY and any(
+        1 < max(bench.net.layers[i].shape[1:]) < LEAST_SIDE for i in heard
+    ):
+        return None
     return finding if _is_clear(finding) and significance(*errors) > SIGNIFICANT else None
 
 

@@ -19,6 +19,7 @@ from harness.formats.params import Params
 LEAST_NOISE = 0.01  # trained models leave up to 0.02
 MOST_NOISE = 0.2  # beyond this the statistics do not belong to the kernels
 HUGE_DEVIATION = 5.0  # so far beyond 0..1 that noise does not matter
+DEAD_STRENGTH = 0.01  # of the median filter's weights, each in units of its own deviation
 SPARE_FILTERS = 2  # more than there are channels, or the noise cannot be measured
 COLOURFULNESS = 0.25  # how far a channel's mean may be from the others', as a share of the range
 # A batch norm starts with mean 0 and variance 1, and short training leaves a share of that.
@@ -60,7 +61,7 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
     if not found:
         return []
     norm, response = found
-    live = live_filters(norm) & (response.reach > 0)
+    live = live_filters(norm) & _has_weights(norm, response)
     # A batch norm on the image itself holds the colour as it is.
     is_direct = bool((np.count_nonzero(response.slopes, axis=1) == 1).all())
     if not has_statistics(norm) or live.sum() < net.shape[0] + (0 if is_direct else SPARE_FILTERS):
@@ -81,6 +82,12 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
             return []
         inputs.append(TrainingInput(colour, covariance, floor))
     return inputs
+
+
+def _has_weights(norm: Params, response: _Response) -> np.ndarray:
+    """Our files scale a dead filter's variance up, so only its kernel shows that it is dead."""
+    strength = response.reach / np.sqrt(np.abs(norm.arrays["variance"]) + 1e-12)
+    return np.asarray(strength > DEAD_STRENGTH * np.median(strength))
 
 
 def _solve(

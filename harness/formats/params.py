@@ -1,7 +1,7 @@
 """A layer's tensors as PyTorch means them, and the arrays that darknet must be given for them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Params:
     arrays: Arrays
     eps: float = DARKNET_EPS
     keys: dict[str, str] = field(default_factory=dict)  # each array's name in the checkpoint
+    lift: float = 0.0  # what we added to the checkpoint's last offset, for a floor under a swish
 
     @property
     def key(self) -> str:
@@ -40,6 +41,13 @@ class Params:
     @property
     def normalised(self) -> bool:
         return "variance" in self.arrays
+
+    def lifted(self, amount: float) -> "Params":
+        """The same layer, with `amount` added to every output."""
+        name = "beta" if self.normalised else "bias"
+        zeros = np.zeros(len(self.arrays.get("kernel", ())), np.float32)
+        offset = self.arrays.get(name, zeros)
+        return replace(self, arrays=self.arrays | {name: offset + amount}, lift=self.lift + amount)
 
     def fused(self) -> "Params":
         """The same function with no batch norm."""

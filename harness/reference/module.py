@@ -101,7 +101,7 @@ class Block(nn.Module):
 
 
 class Darknet(nn.Module):
-    """Takes RGB in 0..1. A detector returns each head's raw input, any other network its output.
+    """Takes RGB in 0..1. A detector returns each head's raw input, any other its output or outputs.
 
     Attributes:
         layers: A module for each section after [net]. Any module may be put in the place of one.
@@ -153,8 +153,8 @@ class Darknet(nn.Module):
                 del held[i]
 
     def forward(self, x: Tensor) -> list[Tensor] | Tensor:
-        wanted = [head.sources[0] for head in self.net.heads] or [self.net.output.index]
+        wanted = [head.sources[0] for head in self.net.heads] or [x.index for x in self.net.outputs]
         found = [y for layer, y in self.outputs(x) if layer.index in wanted]
-        if self.net.heads:
+        if self.net.heads or len(found) > 1:
             return found
         return found[0].flatten(1) if self.net.output.shape[1:] == (1, 1) else found[0]

@@ -78,8 +78,15 @@ def shortcut(layer: Layer, x: Tensor, *others: Tensor, mix: Tensor | None = None
         if gains[0] != 1:  # alpha applies only where something is added
             overlap = _laid_over(x.new_ones(1, *_sizes(other)), _sizes(x))
             x = x * (overlap * gains[0] + (1 - overlap))
-        x = x + _laid_over(other, _sizes(x))
+        x = _added(x, other)
     return x
+
+
+def _added(x: Tensor, other: Tensor) -> Tensor:
+    channels, *size = _sizes(other)
+    if channels < _sizes(x)[0] and tuple(size) == _sizes(x)[1:]:  # in a form that `export` takes
+        return torch.cat([x[:, :channels] + other, x[:, channels:]], 1)
+    return x + _laid_over(other, _sizes(x))
 
 
 def _laid_over(other: Tensor, shape: tuple[int, ...]) -> Tensor:

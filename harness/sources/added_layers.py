@@ -4,7 +4,7 @@ They follow from the cfg alone, so a later checkpoint converts without its model
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from harness.formats.editing import title
 from harness.formats.layer import Layer
@@ -28,12 +28,17 @@ def added_params(net: Network) -> dict[int, Params]:
     return found
 
 
-def raise_to_floors(net: Network, params: dict[int, Params]) -> None:
+def with_floors(net: Network, params: Mapping[int, Params]) -> dict[int, Params]:
     """Add to the layer before each floored swish what that one takes off again."""
-    for layer in _titled(net, FLOOR_NAME):
-        arrays = params[layer.sources[0]].arrays
-        offset = "beta" if "beta" in arrays else "bias"
-        arrays[offset] = arrays[offset] - SWISH_FLOOR
+    return {
+        index: own.lifted(-SWISH_FLOOR) if is_raised(net, net.layers[index]) else own
+        for index, own in params.items()
+    }
+
+
+def is_raised(net: Network, layer: Layer) -> bool:
+    """Whether the layer's ReLU is only the first half of a swish with a floor."""
+    return any(_has_title(net, reader, FLOOR_NAME) for reader in net.readers[layer.index])
 
 
 def _floors(net: Network) -> Iterator[tuple[Layer, Node]]:
@@ -54,7 +59,11 @@ def _paddings(net: Network) -> Iterator[tuple[Layer, Node]]:
 
 def _titled(net: Network, name: str) -> list[Layer]:
     convolutions = (layer for layer in net.weighted if layer.kind == "convolutional")
-    return [layer for layer in convolutions if title(net, layer).startswith(f"{name} in ")]
+    return [layer for layer in convolutions if _has_title(net, layer, name)]
+
+
+def _has_title(net: Network, layer: Layer, name: str) -> bool:
+    return title(net, layer).startswith(f"{name} in ")
 
 
 def _input_of(layer: Layer) -> Node:

@@ -6,7 +6,7 @@ from harness.checkpoint.units import Unit
 from harness.facts import Basis, Fact
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, per_filter
-from harness.sources.added_layers import added_params, raise_to_floors
+from harness.sources.added_layers import added_params, with_floors
 from harness.sources.exported import heed_folding
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling, fills_first_layer
@@ -29,8 +29,7 @@ def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest
         _fold_implicit(checkpoint, unit, arrays)
         params[index] = Params(arrays, keys=unit.keys)
     if mapping.method == Method.COMMENTS:
-        params = dict(sorted((params | added).items()))
-        raise_to_floors(net, params)
+        params = with_floors(net, dict(sorted((params | added).items())))
     source = Source(net, params, checkpoint, movable=mapping.movable)
     source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
     if mapping.method in _BASES:

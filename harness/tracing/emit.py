@@ -82,12 +82,16 @@ class _Writer:
         if sum(node.sources.count(image) for node in nodes) != 1 or nodes[0].kind == "route":
             self.add("maxpool", {"size": 1, "stride": 1}, image.origin, "a copy of the image")
             self.index[image] = 0
+        read = {source for node in nodes for source in node.sources}
         for node in nodes:
             require_known(node)
             if ending.heads and node in ends:
                 self.write_head(node, ending.heads, ends.index(node))
             else:
                 self.write(node)
+            if not ending.heads and node in ends and node in read:
+                # OpenCV returns the layers that no other reads.
+                self.add("route", {"layers": self.index[node]}, node.origin, _output_title(node))
 
     def write_head(self, node: Node, heads: Heads, position: int) -> None:
         # A route joins branches that have had their sigmoid.
@@ -121,6 +125,10 @@ class _Writer:
             else f"{node.origin.name} in {node.origin.module or 'forward'}"
         )
         self.add(node.kind, values, node.activator or node.origin, own or plain)
+
+
+def _output_title(node: Node) -> str:
+    return f"an output in {node.origin.module or 'forward'}"
 
 
 def _values(node: Node) -> Iterator[tuple[str, object]]:

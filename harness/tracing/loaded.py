@@ -62,6 +62,8 @@ def require_yolo_heads(module: nn.Module, trace: Trace, heads: list[Value]) -> N
             continue
         for layer in part.net.heads:
             layer.require(layer.kind == "yolo", "", f"`export` writes only [yolo]. {_KEEP_THE_CFG}")
+        for layer in part.net.outputs:
+            layer.require(layer.is_head, "", f"`export` would lose this output. {_KEEP_THE_CFG}")
         first = next(op for op in trace.ops if _ran_in(op, path))
         if first.inputs[0].shape[2:] != trace.image.shape[2:]:
             raise BadInput(

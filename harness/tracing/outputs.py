@@ -3,7 +3,7 @@
 from harness.formats.network import Network
 from harness.tracing import idioms, movement
 from harness.tracing.heads import raw_heads
-from harness.tracing.record import Trace, Value, ancestry
+from harness.tracing.record import Trace, Value
 
 # The comment above [net] in a cfg that stops short of the model's end, as its user asked.
 RAW_TITLE = "These are the model's raw outputs. Your own code has to decode them."
@@ -14,10 +14,10 @@ def is_raw(net: Network) -> bool:
 
 
 def final_outputs(trace: Trace) -> list[Value]:
-    """What the model returns, without what it goes on to use, such as a softmax's logits."""
+    """What the model returns, without the logits of a softmax that it returns too."""
     roots = [movement.root(value) for value in trace.outputs]
-    used = set(ancestry([source for root in roots for source in root.op.inputs]))
-    return [value for value in dict.fromkeys(trace.outputs) if movement.root(value) not in used]
+    logits = {movement.root(root.op.inputs[0]) for root in roots if root.op.name == "_softmax"}
+    return [value for value in dict.fromkeys(trace.outputs) if movement.root(value) not in logits]
 
 
 def raw_outputs(trace: Trace) -> list[Value]:

@@ -61,8 +61,8 @@ def _floor(node: Node) -> None:
     options = node.options | {"activation": "linear"}
     raised = Node(node.kind, node.sources, node.shape, node.origin, options, node.params)
     if raised.params:
-        graph.rescale(raised, 1.0, -SWISH_FLOOR)
-        raised.altered = node.altered  # the floor can be told from the cfg, and folded in again
+        raised.params = raised.params.lifted(-SWISH_FLOOR)
+        raised.altered = node.altered
     else:
         raised = graph.affine(raised, node.origin, 1.0, -SWISH_FLOOR)
     raised.options["activation"] = "relu"

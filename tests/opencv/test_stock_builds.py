@@ -1,5 +1,7 @@
 """Exports avoid the default builds' faults. DARKNET_HARNESS_DARKNET runs these in such a build."""
 
+import copy
+
 import cv2
 import numpy as np
 import pytest
@@ -32,11 +34,17 @@ def exported(model, **options):
 
 
 def assert_converts_again(model, export):
-    """With the exported cfg, from the model and from its checkpoint alone."""
+    """With the exported cfg, from the model and from its checkpoint alone, and back to both."""
     assert passed(
         harness.check(model=model, cfg=export.cfg, weights=export.weights, **NEWER_ENGINE)
     )
-    assert converted(saved(model.state_dict()), export.cfg) == export.weights.read_bytes()
+    checkpoint = saved(model.state_dict())
+    assert converted(checkpoint, export.cfg) == export.weights.read_bytes()
+    for keys in ({"template": checkpoint}, {"model": model}):
+        harness.convert(export.weights, cfg=export.cfg, output="back.pth", **keys)
+        back = copy.deepcopy(model)
+        back.load_state_dict(torch.load("back.pth"))
+        torch.testing.assert_close(back(photos(SHAPE)), model(photos(SHAPE)), atol=1e-3, rtol=1e-4)
 
 
 def with_low_inputs(lowest):
@@ -131,10 +139,13 @@ def test_several_outputs_are_each_compared_and_each_returned_by_opencv(here):
     net = cv2.dnn.readNetFromDarknet(str(done.cfg), str(done.weights))
     image = photos(SHAPE, 1)
     net.setInput(image.numpy())
-    depth, mask = net.forward(net.getUnconnectedOutLayersNames())
+    features, depth, mask = net.forward(net.getUnconnectedOutLayersNames())
+    again = harness.export(done.weights, cfg=done.cfg, output="again", **NEWER_ENGINE)
+    assert len(read_network(again.cfg).outputs) == 3
     with torch.no_grad():
+        assert np.allclose(features, model(image)["x"], atol=1e-5)
         assert np.allclose(depth, model(image)["depth"], atol=1e-5)
         assert np.allclose(mask, model(image)["mask"], atol=1e-5)
         model.depth.weight *= -1
     wrong = harness.check(model=model, cfg=done.cfg, weights=done.weights, **NEWER_ENGINE)
-    assert (wrong.verdict, wrong.first_bad_layer) == ("fail", 1)
+    assert (wrong.verdict, wrong.first_bad_layer) == ("fail", 3)

@@ -24,7 +24,7 @@ def layer_habits(source: Source, base: CodeBase, who: str) -> Iterator[Differenc
     net = source.net
     for layer in net.layers:
         params = source.params.get(layer.index)
-        if params and not params.keys:  # a layer that we added
+        if params and (params.lift or not params.keys):  # a layer that we added or split
             continue
         if base.reader:
             yield from _as_read(net, layer, base.reader, who)

@@ -8,6 +8,7 @@ from harness.causes import Cause, Difference
 from harness.formats.kinds import ACTIVATIONS
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
+from harness.sources.added_layers import is_raised
 from harness.sources.records.layer_habits import (
     EXPORT,
     can_be_negative,
@@ -55,7 +56,8 @@ def cfg_activation(net: Network, layer: Layer) -> str:
     readers = net.readers[layer.index]
     if squashes_for_head(net, layer):
         return "linear"
-    if layer["activation"] == "linear" and [reader.kind for reader in readers] == ["activation"]:
+    kinds = [reader.kind for reader in readers]
+    if is_raised(net, layer) or (layer["activation"] == "linear" and kinds == ["activation"]):
         layer = readers[0]
     return "leaky" if layer["activation"] == "revleaky" else layer["activation"]
 
