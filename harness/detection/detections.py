@@ -39,7 +39,8 @@ class Candidates:
     scores: np.ndarray  # one column a class
 
     def above(self, threshold: float) -> Detections:
-        index, labels = np.nonzero(self.scores > threshold)
+        passing = np.flatnonzero(self.scores > threshold)  # quicker than asking by row and column
+        index, labels = np.divmod(passing, self.scores.shape[1])
         scores = self.scores[index, labels]
         return Detections(self.boxes[index].astype(np.float64), labels, scores.astype(np.float64))
 
@@ -61,3 +62,19 @@ def iou(a: np.ndarray, b: np.ndarray, power: float | None = None) -> np.ndarray:
         hull = np.maximum(reach + gap, np.maximum(a_size, b_size))
         result = result - ((gap**2).sum(-1) / (hull**2).sum(-1)) ** power
     return np.asarray(result)
+
+
+@dataclass(frozen=True)
+class ImageBoxes:
+    """What is left after suppression, best first, in the pixels of the image itself."""
+
+    boxes: np.ndarray  # left, top, width and height
+    labels: np.ndarray
+    scores: np.ndarray
+    size: tuple[int, int]  # the image's width and height
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, which: np.ndarray) -> "ImageBoxes":
+        return ImageBoxes(self.boxes[which], self.labels[which], self.scores[which], self.size)

@@ -1,5 +1,6 @@
 """Darknet's non-maximum suppression. Mirrors box.c:do_nms_sort and diounms_sort."""
 
+import cv2
 import numpy as np
 
 from harness.detection.detections import Detections, iou
@@ -8,6 +9,8 @@ from harness.formats.network import Network
 
 OVERLAP = 0.45  # fixed in every fork's test_detector
 DROPPED, UNSURE, KEPT = 0, 1, 2
+_FARTHEST = 1000.0  # in images. A centre or a side beyond this has overflowed
+_GROWTH = 3  # of the number of candidates that `survivors` looks at, from one try to the next
 
 
 def distance_power(net: Network, fork: Fork) -> float | None:
@@ -51,3 +54,24 @@ def suppress(
                 state[later & (overlap > limit + slack)] = DROPPED
         fate[members] = state
     return fate
+
+
+def survivors(detections: Detections, limit: float, most: int) -> Detections:
+    """The best `most` that plain IoU leaves within each class, best first.
+
+    Unlike `suppress`, it has no doubts, and is quick on the many candidates of a low threshold.
+    """
+    boxes = detections.boxes.clip(-_FARTHEST, _FARTHEST)
+    ranked = Detections(boxes, detections.labels, detections.scores)
+    ranked = ranked[np.argsort(-detections.scores, kind="stable")]
+    # A box is only ever suppressed by a better one, so the weakest need not be looked at.
+    count = most
+    while True:
+        count *= _GROWTH
+        best = ranked[:count]
+        corners = best.boxes[:, :2] - best.boxes[:, 2:] / 2
+        apart = best.labels[:, None] * 4 * _FARTHEST  # so that two classes never overlap
+        rectangles = np.hstack([corners + apart, best.boxes[:, 2:]])
+        kept = cv2.dnn.NMSBoxes(rectangles.tolist(), best.scores.tolist(), 0, limit)
+        if len(kept) >= most or count >= len(ranked):
+            return best[np.array(kept, int)[:most]]

@@ -91,23 +91,23 @@ def _from_file(file: Path, net: Network, stored: list[str], basis: Basis, detail
     labels = list(lines.values())
     conflict = _conflict(file, lines, stored) if stored else None
     pairs = zip(labels, stored, strict=False)
-    if renamed := [pair for pair in pairs if _plain(pair[0]) != _plain(pair[1])]:
+    if renamed := [pair for pair in pairs if plain_name(pair[0]) != plain_name(pair[1])]:
         detail += f", which has {renamed[0][0]!r} where the model has {renamed[0][1]!r}"
     return Names(labels, Claim(Fact.NAMES, basis, detail), file, conflict)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def _conflict(file: Path, lines: dict[int, str], stored: list[str]) -> Difference | None:
     """A name that the model gives to another class. A new name may just be a translation."""
-    numbers = {_plain(name): number for number, name in enumerate(stored)}
+    numbers = {plain_name(name): number for number, name in enumerate(stored)}
     for number, (line, name) in enumerate(lines.items()):
-        if _plain(name) != _plain(stored[number]) and _plain(name) in numbers:
+        if plain_name(name) != plain_name(stored[number]) and plain_name(name) in numbers:
             message = (
                 f"{file}, line {line}: this makes class {number} {name!r}. The model calls it "
-                f"{stored[number]!r}, and {name!r} is its class {numbers[_plain(name)]}."
+                f"{stored[number]!r}, and {name!r} is its class {numbers[plain_name(name)]}."
             )
             fix = "Put the names in the model's order. If the file is right, pass --trust-cfg."
             return Difference(Cause.NAMES, None, message, fix)

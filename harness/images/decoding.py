@@ -7,6 +7,7 @@ import imagesize
 import numpy as np
 
 from harness.errors import BadInput
+from harness.files import StrPath
 from harness.formats.layer import dims
 
 MAX_VALUES = 600_000_000  # 200 megapixels in colour
@@ -20,10 +21,10 @@ def decode(path: Path, channels: int = 3) -> np.ndarray:
     """
     try:
         if path.suffix.lower() == ".npy":
-            return _from_array(path, np.load(path, mmap_mode="r"))
+            return from_array(path, np.load(path, mmap_mode="r"))
         is_tiff = path.suffix.lower() in (".tif", ".tiff")
         if is_tiff and (bands := _bands(path, channels)) is not None:
-            return _from_array(path, bands)
+            return from_array(path, bands)
         _check_size(path, (*imagesize.get(path), 3))
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
     except BadInput:
@@ -35,7 +36,7 @@ def decode(path: Path, channels: int = 3) -> np.ndarray:
     return pixels
 
 
-def _check_size(path: Path, shape: tuple[int, ...]) -> None:
+def _check_size(path: StrPath, shape: tuple[int, ...]) -> None:
     if np.prod(shape, dtype=float) > MAX_VALUES:
         raise BadInput(f"{path}: {dims(shape)} is past the limit of 200 megapixels. Scale it down.")
 
@@ -59,7 +60,8 @@ def _bands(path: Path, channels: int) -> np.ndarray | None:
         return np.asarray(series.asarray())
 
 
-def _from_array(path: Path, array: np.ndarray) -> np.ndarray:
+def from_array(path: StrPath, array: np.ndarray) -> np.ndarray:
+    """As `decode`. `path` names the array in an error."""
     _check_size(path, array.shape)
     if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
         raise BadInput(
@@ -80,7 +82,11 @@ def _from_array(path: Path, array: np.ndarray) -> np.ndarray:
 
 def preview(path: Path, longest: int) -> np.ndarray:
     """A BGR picture to draw on."""
-    pixels = decode(path)
+    return as_picture(decode(path), longest)
+
+
+def as_picture(pixels: np.ndarray, longest: int) -> np.ndarray:
+    """As `preview`, for an image that is decoded."""
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
         pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)

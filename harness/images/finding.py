@@ -1,7 +1,7 @@
 """The images that a user means by some paths."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from harness.errors import BadInput
@@ -23,7 +23,7 @@ def find_images(paths: Sequence[StrPath] | StrPath) -> list[Path]:
     found = []
     for path in as_paths(paths) or [shipped("images/photos")]:
         if os.path.isdir(path):
-            found += _in_folder(path)
+            found += _images_among(path.iterdir(), path)
         elif path.suffix.lower() in LIST_SUFFIXES:
             found += _in_list(path)
         else:
@@ -31,15 +31,44 @@ def find_images(paths: Sequence[StrPath] | StrPath) -> list[Path]:
     return found
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    files = [p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES and p.name[0] != "."]
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+
+
+def holds_images(folder: Path) -> bool:
+    return os.path.isdir(folder) and any(map(_is_image, folder.iterdir()))
+
+
+def images_below(folder: Path) -> list[Path]:
+    """In its subfolders too."""
+    return _images_among(folder.rglob("*"), folder)
+
+
+def _images_among(paths: Iterable[Path], folder: Path) -> list[Path]:
+    files = sorted(filter(_is_image, paths))
     if not files:
         raise BadInput(f"{folder}: expected images ({' '.join(SUFFIXES)}) here, found none.")
-    return sorted(files)
+    return files
+
+
+def locate(name: str, file: Path) -> Path | None:
+    """The file that `file` means by `name`.
+
+    Darknet takes it from its working folder, which is usually that of `file` or the one above.
+    """
+    portable = name.replace("\\", "/")
+    places = (
+        Path(name),
+        Path(portable),
+        file.parent / portable,
+        file.absolute().parent.parent / portable,
+        file.parent / portable.removeprefix("data/"),  # CVAT writes as if its folder were `data`
+    )
+    return next(filter(os.path.isfile, places), None)
 
 
 def _in_list(file: Path) -> list[Path]:
-    """One path a line, from the working folder as darknet takes it, or else from the list's."""
+    """One path a line."""
     text = existing(file, "a list of images", MAX_LIST_BYTES).read_text(
         "utf-8-sig", "surrogateescape"
     )
@@ -47,8 +76,7 @@ def _in_list(file: Path) -> list[Path]:
     for number, line in enumerate(text.split("\n"), 1):
         if not (name := line.strip()):
             continue
-        path = next(filter(os.path.isfile, (Path(name), file.parent / name)), None)
-        if not path:
+        if not (path := locate(name, file)):
             raise BadInput(
                 f"{file}, line {number}: expected an image's path, found {name[:200]!r}, which is "
                 "neither in the working folder nor beside the list. Correct the line."

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from harness.errors import BadInput
+from harness.files import StrPath
 from harness.formats.layer import Shape
 from harness.images.decoding import decode
 from harness.images.finding import find_images
@@ -40,8 +41,14 @@ def fit(
 
     `aligns_corners` is an engine's way of resizing. Without it, pixels are averaged.
     """
+    return fit_pixels(decode(path, shape[0]), path, shape, how, aligns_corners)
+
+
+def fit_pixels(
+    pixels: np.ndarray, path: StrPath, shape: Shape, how: str, aligns_corners: bool | None
+) -> tuple[np.ndarray, Placement]:
+    """As `fit`, for an image that is decoded. `path` names it in an error."""
     channels, height, width = shape
-    pixels = decode(path, channels)
     size = pixels.shape[1], pixels.shape[0]
     scaled = _scaled_size(size, (width, height), how)
     pixels = _with_channels(path, _resized(pixels, scaled, aligns_corners), channels)
@@ -88,7 +95,7 @@ def _corner_to_corner(pixels: np.ndarray, size: Size) -> np.ndarray:
     return resized.round().astype(np.uint8) if pixels.dtype == np.uint8 else resized
 
 
-def _with_channels(path: Path, pixels: np.ndarray, count: int) -> np.ndarray:
+def _with_channels(path: StrPath, pixels: np.ndarray, count: int) -> np.ndarray:
     found = pixels.shape[2]
     if found == count or (found, count) == (1, 3):
         return pixels

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
-from harness.tracing.model import ModelSource
+
+if TYPE_CHECKING:  # it needs torch, which a .weights file can do without
+    from harness.tracing.model import ModelSource
 
 
 @dataclass(frozen=True)
 class SourceRequest:
     checkpoint: StrPath | None = None
-    model: ModelSource | None = None
+    model: "ModelSource | None" = None
     code: StrPath | None = None  # the folder that a pickled model's classes are in
     entry: str | None = None
     mapping: StrPath | None = None

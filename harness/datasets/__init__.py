@@ -1,0 +1,1 @@
+"""Labelled images as people store them: YOLO text, darknet's .data, ultralytics' YAML and COCO."""

@@ -1,0 +1,137 @@
+"""Average precision, by pycocotools.
+
+It is called one image at a time, and only a few bytes a box are kept of its answer. Given a whole
+data set at once, it holds several dicts for every box.
+"""
+
+import io
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from harness.datasets.labelled import Truth
+from harness.detection.detections import ImageBoxes
+
+OVERLAPS = 10  # COCO's thresholds of IoU, from 0.5 to 0.95
+RECALLS = 101  # the points at which it reads a precision-recall curve
+_ANY_AREA = [0, float("inf")]
+_NO_LIMIT = 2**31  # on an image's boxes, which suppression has already cut
+_IMAGE_ID = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Matches:
+    """Detections, and at each threshold of IoU whether they found a labelled box."""
+
+    labels: np.ndarray
+    scores: np.ndarray
+    hits: np.ndarray  # OVERLAPS × detections
+    ignored: np.ndarray  # likewise: those that lie in a crowd
+    wanted: np.ndarray  # the class of each labelled box that is not a crowd
+
+
+def match(found: ImageBoxes, truth: Truth) -> Matches:
+    """Both are in the same pixels and the same class numbers."""
+    hits = np.zeros((OVERLAPS, len(found)), bool)
+    ignored = np.zeros_like(hits)
+    # A detection of a class that the image does not hold is a miss, with no need to ask.
+    hopeful = np.flatnonzero(np.isin(found.labels, truth.labels))
+    for outcome in _evaluated(found[hopeful], truth) if len(hopeful) else ():
+        columns = hopeful[np.array(outcome["dtIds"], int) - 1]
+        hits[:, columns] = outcome["dtMatches"] > 0
+        ignored[:, columns] = outcome["dtIgnore"]
+    labels = found.labels.astype(np.int32)
+    wanted = truth.labels[~truth.crowds]
+    return Matches(labels, found.scores.astype(np.float32), hits, ignored, wanted)
+
+
+def _evaluated(found: ImageBoxes, truth: Truth) -> list[dict[str, Any]]:
+    """One outcome for each class of `truth`."""
+    with redirect_stdout(io.StringIO()):  # it prints its progress
+        evaluation = _evaluation(
+            _annotations(truth.boxes, truth.labels, "iscrowd", truth.crowds),
+            _annotations(found.boxes, found.labels, "score", found.scores),
+        )
+        evaluation.params.catIds = sorted(set(truth.labels.tolist()))
+        evaluation.evaluate()
+    return evaluation.evalImgs
+
+
+def _annotations(boxes: np.ndarray, labels: np.ndarray, key: str, values: np.ndarray) -> COCO:
+    rows = zip(boxes.tolist(), labels.tolist(), values.tolist(), strict=True)
+    annotations = COCO()
+    annotations.dataset = {
+        "images": [{"id": _IMAGE_ID}],
+        "annotations": [
+            {
+                "id": number,  # from 1, since it takes 0 for "no match"
+                "image_id": _IMAGE_ID,
+                "category_id": label,
+                "bbox": box,
+                "area": box[2] * box[3],
+                "iscrowd": False,
+                key: value,
+            }
+            for number, (box, label, value) in enumerate(rows, 1)
+        ],
+    }
+    annotations.createIndex()
+    return annotations
+
+
+def _evaluation(truth: COCO | None = None, found: COCO | None = None) -> COCOeval:
+    evaluation = COCOeval(truth, found, "bbox")
+    evaluation.params.imgIds = [_IMAGE_ID]
+    evaluation.params.areaRng = [_ANY_AREA]
+    evaluation.params.maxDets = [_NO_LIMIT]
+    return evaluation
+
+
+def _curves(matches: Matches) -> np.ndarray:
+    """Precision as OVERLAPS × RECALLS, with all of `matches` taken as one class."""
+    evaluation = _evaluation()
+    evaluation.params.catIds = [0]
+    evaluation._paramsEval = evaluation.params  # which `evaluate` would have left
+    evaluation.evalImgs = [
+        {
+            "dtScores": matches.scores,
+            "dtMatches": matches.hits,
+            "dtIgnore": matches.ignored,
+            "gtIgnore": np.zeros(len(matches.wanted)),
+        }
+    ]
+    with redirect_stdout(io.StringIO()):
+        evaluation.accumulate()
+    return evaluation.eval["precision"].reshape(OVERLAPS, RECALLS)
+
+
+def curves_by_class(images: Sequence[Matches]) -> dict[int, np.ndarray]:
+    """For each class that has a labelled box, its precision as OVERLAPS × RECALLS."""
+    labels = np.concatenate([image.labels for image in images])
+    scores = np.concatenate([image.scores for image in images])
+    hits = np.hstack([image.hits for image in images])
+    ignored = np.hstack([image.ignored for image in images])
+    wanted = np.concatenate([image.wanted for image in images])
+    curves = {}
+    for label in np.unique(wanted).tolist():
+        own = np.flatnonzero(labels == label)
+        to_find = wanted[wanted == label]
+        matches = Matches(labels[own], scores[own], hits[:, own], ignored[:, own], to_find)
+        curves[label] = _curves(matches)
+    return curves
+
+
+def mean_precisions(curves: dict[int, np.ndarray]) -> tuple[float, float]:
+    """The mAP at an IoU of 0.5, and its mean over all thresholds."""
+    precision = np.array(list(curves.values()))
+    return float(precision[:, 0].mean()), float(precision.mean())
+
+
+def image_precision(image: Matches) -> float | None:
+    """One image's own AP over all thresholds, with its classes pooled. None for background."""
+    return float(_curves(image).mean()) if len(image.wanted) else None
