@@ -24,14 +24,14 @@ class ClassMatch:
 def match_classes(data: DataSet, count: int, names: Sequence[str], model: str) -> ClassMatch:
     """By name where both have names, and otherwise by number. `model` has `count` classes."""
     if data.names:
-        _require_below(data, len(data.names), str(data.names_file))
+        _require_below(data, len(data.names), str(data.names_from))
     if not data.names:
         _require_below(data, count, model)
         return ClassMatch(np.arange(count))
     if not names:
         if count != len(data.names):
             raise BadInput(
-                f"{data.names_file}: expected {count} classes as in {model}, found "
+                f"{data.names_from}: expected {count} classes as in {model}, found "
                 f"{len(data.names)}. Pass the model's class names as --names, to pair them by name."
             )
         return ClassMatch(np.arange(count), [f"{model} has no class names, so they go by order."])
@@ -54,10 +54,10 @@ def _by_name(data: DataSet, numbers: np.ndarray, names: Sequence[str], model: st
     left_out = [repr(data.names[number]) for number in used if number not in numbers]
     if len(left_out) == len(used):
         raise BadInput(
-            f"{data.names_file}: expected some of the classes of {model} ({listed(names, 3)}), "
+            f"{data.names_from}: expected some of the classes of {model} ({listed(names, 3)}), "
             f"found {listed(left_out, 3)}. Pass --names with the data set's words for them."
         )
-    notes = [f"The classes of {model} are paired with those of {data.names_file} by name."]
+    notes = [f"The classes of {model} are paired with those of {data.names_from} by name."]
     if left_out:
         notes.append(f"Not scored, since {model} has no such class: {listed(left_out)}.")
     return ClassMatch(numbers, notes)

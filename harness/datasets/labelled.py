@@ -57,7 +57,7 @@ class LabelledImage:
 class DataSet:
     images: list[LabelledImage]
     names: list[str] = field(default_factory=list)  # empty if its classes are only numbered
-    names_file: Path | None = None
+    names_from: StrPath | None = None  # the file or the model that has them
     notes: list[str] = field(default_factory=list)
 
     @property

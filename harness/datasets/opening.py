@@ -96,7 +96,7 @@ def _from_text(description: Description, folder: Path | None) -> DataSet:
     if missing := files.count(None):
         data.notes.append(f"No label file for {missing} of the images, which count as background.")
     if not data.names and (names_file := _names_beside(first)) and names_file not in files:
-        data.names_file = names_file
+        data.names_from = names_file
         data.names = read_names(names_file)
     return data
 

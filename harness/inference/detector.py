@@ -1,0 +1,177 @@
+"""What every kind of file becomes, and the steps around it: fit, run, suppress, and scale back."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from harness.console import progress
+from harness.detection.detections import Candidates, Detections, ImageBoxes
+from harness.detection.suppression import OVERLAP, survivors
+from harness.errors import BadInput, one_of
+from harness.formats.layer import Shape
+from harness.images import LETTERBOX, STRETCH, Placement, decode, to_input
+from harness.images.decoding import from_array
+from harness.images.fitting import fit_pixels
+from harness.inference.results import Method
+
+# From fitted images and a threshold, each image's boxes before suppression.
+Runner = Callable[[Iterable[np.ndarray], float], Generator[Detections, None, None]]
+Image = Path | np.ndarray
+# As in COCO's own evaluation, and in most published figures.
+SCORING_THRESHOLD = 0.001
+SCORING_BOXES = 100
+_READ_AHEAD = 4  # images
+_COLOUR = 3
+_RESIZE_OVERSHOOT = 0.25  # a bicubic resize leaves floats a little outside 0..1
+
+
+@dataclass(frozen=True)
+class Fit:
+    how: str
+    origin: str
+
+
+USUAL_FIT = Fit(STRETCH, "as the newer forks do by default")
+
+
+@dataclass
+class Detector:
+    file: str
+    cfg: str | None
+    computed_by: str
+    run: Runner
+    shape: Shape
+    classes: int
+    names: list[str]  # empty if none are known
+    fit: Fit | None  # None if its files do not say
+    aligns_corners: bool = False  # as in `Fork`
+    inputs: list[Path] = field(default_factory=list)  # the files that we found for it
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user may choose about the steps around the network."""
+
+    threshold: float = SCORING_THRESHOLD
+    overlap: float = OVERLAP
+    max_boxes: int = SCORING_BOXES
+    fit: str | None = None
+
+    def __post_init__(self) -> None:
+        one_of("fit", self.fit, (LETTERBOX, STRETCH))
+        if not 0 < self.threshold < 1:
+            raise BadInput(f"Expected --threshold above 0 and below 1, found {self.threshold}.")
+        if not 0 < self.overlap <= 1:
+            raise BadInput(f"Expected --overlap above 0 and at most 1, found {self.overlap}.")
+        if self.max_boxes < 1:
+            raise BadInput(f"Expected --max-boxes of 1 or more, found {self.max_boxes}.")
+
+    def method(self, detector: Detector, default: Fit = USUAL_FIT) -> Method:
+        fit = Fit(self.fit, "from --fit") if self.fit else detector.fit or default
+        _, height, width = detector.shape
+        return Method(
+            file=detector.file,
+            cfg=detector.cfg,
+            computed_by=detector.computed_by,
+            size=(width, height),
+            fit=fit.how,
+            fit_origin=fit.origin,
+            threshold=self.threshold,
+            overlap=self.overlap,
+            max_boxes=self.max_boxes,
+        )
+
+
+def one_by_one(predict: Callable[[np.ndarray], Candidates], file: str) -> Runner:
+    """For a network in this process, which takes one image as 1×C×H×W floats."""
+
+    def run(images: Iterable[np.ndarray], threshold: float) -> Generator[Detections, None, None]:
+        for pixels in images:
+            candidates = predict(to_input(pixels))
+            if np.isnan(candidates.scores).any():
+                raise not_finite(file)
+            yield candidates.above(threshold)
+
+    return run
+
+
+def not_finite(file: str) -> BadInput:
+    return BadInput(f"{file}: expected boxes, found NaN. `darknet-harness check` finds the layer.")
+
+
+def find_boxes(detector: Detector, method: Method, images: Sequence[Image]) -> Iterator[ImageBoxes]:
+    """For each image in turn. Only a few images are in memory at a time."""
+    placements: deque[Placement] = deque()
+
+    def fitted() -> Iterator[np.ndarray]:
+        for pixels, placement in _read_ahead(detector, method.fit, images):
+            placements.append(placement)
+            yield pixels
+
+    with (
+        progress(f"Running {Path(detector.file).name}") as show,
+        closing(detector.run(fitted(), method.threshold)) as results,
+    ):
+        for number, candidates in enumerate(results, 1):
+            if np.isnan(candidates.boxes).any():
+                raise not_finite(detector.file)
+            show(f"{number} of {len(images)} images")
+            best = survivors(candidates, method.overlap, method.max_boxes)
+            yield in_image(best, placements.popleft())
+
+
+def in_image(found: Detections, placement: Placement) -> ImageBoxes:
+    """Cut off at the image's edges. A box that lay wholly in the padding is dropped."""
+    boxes = placement.to_image(found.boxes)
+    start = boxes[:, :2].clip(0, placement.size)
+    end = (boxes[:, :2] + boxes[:, 2:]).clip(0, placement.size)
+    cut = ImageBoxes(np.hstack([start, end - start]), found.labels, found.scores, placement.size)
+    return cut[(end > start).all(1)]
+
+
+def _read_ahead(
+    detector: Detector, how: str, images: Sequence[Image]
+) -> Iterator[tuple[np.ndarray, Placement]]:
+    """Decode in a thread, while the network works on an earlier image."""
+
+    def read(number: int) -> tuple[np.ndarray, Placement]:
+        image = images[number]
+        name = str(image) if isinstance(image, Path) else f"Image {number + 1}"
+        pixels = pixels_of(image, name, detector.shape[0])
+        return fit_pixels(pixels, name, detector.shape, how, detector.aligns_corners)
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = deque(pool.submit(read, n) for n in range(min(_READ_AHEAD, len(images))))
+        for number in range(len(images)):
+            if number + _READ_AHEAD < len(images):
+                waiting.append(pool.submit(read, number + _READ_AHEAD))
+            yield waiting.popleft().result()
+
+
+def pixels_of(image: Image, name: str, channels: int) -> np.ndarray:
+    """As `decode`. A check may make up the bands that a picture lacks, but boxes need real ones."""
+    pixels = decode(image, channels) if isinstance(image, Path) else _from_users_array(image, name)
+    if pixels.shape[2] == _COLOUR and channels not in (1, _COLOUR):
+        raise BadInput(
+            f"{name}: expected {channels} channels, as the network takes, found {_COLOUR}. Pass "
+            "TIFF or .npy files with all of them."
+        )
+    return pixels
+
+
+def _from_users_array(array: np.ndarray, name: str) -> np.ndarray:
+    pixels = from_array(name, array)
+    if pixels.dtype != np.uint8 and pixels.shape[2] <= _COLOUR:
+        is_in_range = pixels.min() >= -_RESIZE_OVERSHOOT and pixels.max() <= 1 + _RESIZE_OVERSHOOT
+        if array.dtype.kind == "i" or not is_in_range:
+            raise BadInput(
+                f"{name}: expected uint8, or floats in 0..1, found {array.dtype} from "
+                f"{array.min():g} to {array.max():g}. Cast it, or divide it by 255."
+            )
+    return pixels

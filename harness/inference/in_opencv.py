@@ -1,0 +1,44 @@
+"""A .weights file in OpenCV 4. Unlike a check, this asks only for the heads."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from harness.detection.detections import Candidates
+from harness.engines.folders import scratch
+from harness.engines.job import CFG, WEIGHTS, Job
+from harness.errors import EngineError
+from harness.forks.known import OPENCV
+from harness.formats.network import Network
+
+_HEAD = "Region"  # OpenCV's type for [yolo] too
+_FIRST_SCORE = 5  # in a row, after the box and its objectness
+
+
+def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Candidates]:
+    with scratch() as folder:
+        (folder / WEIGHTS).symlink_to(weights.absolute())
+        Job(folder, net, timeout=0, threshold=0).stage(OPENCV)
+        try:
+            model = cv2.dnn.readNet(str(folder / WEIGHTS), str(folder / CFG))
+        except cv2.error as error:
+            raise _refusal(error) from None
+    heads = [name for name in model.getLayerNames() if model.getLayer(name).type == _HEAD]
+
+    def predict(image: np.ndarray) -> Candidates:
+        model.setInput(image)
+        try:
+            outputs = model.forward(heads)
+        except cv2.error as error:
+            raise _refusal(error) from None
+        rows = np.vstack([np.reshape(each, (-1, _FIRST_SCORE + net.classes)) for each in outputs])
+        return Candidates(rows[:, :4], rows[:, _FIRST_SCORE:])
+
+    return predict
+
+
+def _refusal(error: Exception) -> EngineError:
+    reason = str(error).strip()[-300:]
+    return EngineError(f"OpenCV cannot run this network: {reason} Use --darknet PATH.")
