@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from harness.api.build import build
     from harness.api.check import check, demo
     from harness.api.convert import convert, load
+    from harness.api.detect import detect
+    from harness.api.evaluate import evaluate
     from harness.api.export import export
     from harness.api.inspect import inspect
     from harness.surgery.loading import load_matching
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 _HOMES = {
     **{name: f"api.{name}" for name in ("adapt", "build", "check", "convert", "export", "inspect")},
     "demo": "api.check",
+    "detect": "api.detect",
+    "evaluate": "api.evaluate",
     "load": "api.convert",
     "load_matching": "surgery.loading",
     **dict.fromkeys(("drop_classifier", "make_pool_adaptive"), "surgery.modules"),
@@ -38,7 +42,9 @@ __all__ = [
     "check",
     "convert",
     "demo",
+    "detect",
     "drop_classifier",
+    "evaluate",
     "export",
     "inspect",
     "load",

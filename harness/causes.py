@@ -47,7 +47,7 @@ class Cause(Described):
     BOX_DECODING = "box-decoding", "The weights are right, and boxes are made in another way."
     CLASS_IGNORED = "class-ignored", "The model never trained the class output that darknet uses."
     NAMES = "names", "The names file would put other labels on the boxes."
-    FIT = "fit", "The model was trained on letterboxed images, and the fork would stretch them."
+    FIT = "fit", "The fork would stretch images that the model needs letterboxed, or the reverse."
     # In a fork.
     CFG_TEXT = "cfg-text", "A fork's parser stops at a line of the cfg, or misreads it."
     UNSUPPORTED = "unsupported", "A fork lacks a layer, key or activation."

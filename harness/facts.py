@@ -22,6 +22,7 @@ class Fact(Described):
 
 class Basis(Described):
     PROVEN = "proven", "The run compared it with your model's own code."
+    LABELS = "labels", "On your labelled images it scores clearly better than its alternatives."
     READ = "read", "It was read from the model or the checkpoint."
     GIVEN = "given", "You stated it, in a cfg, a file or an option."
     GUESSED = "guessed", "It is what nearly all models do, and no evidence speaks against it."

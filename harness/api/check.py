@@ -7,6 +7,7 @@ from pathlib import Path
 from numpy.typing import ArrayLike
 
 from harness.api.arguments import named_fork, numbers, public
+from harness.datasets.opening import open_data_set
 from harness.engines.settings import settle
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath, shipped
@@ -49,6 +50,8 @@ def check(
     verbatim: bool = False,
     untrained: bool = False,
     images: Sequence[StrPath] | StrPath = (),
+    labels: StrPath | None = None,
+    size: tuple[int, int] | None = None,
     fit: str | None = None,
     threshold: float | None = None,
     tolerance: float = TOLERANCE,
@@ -88,6 +91,9 @@ def check(
         verbatim: Copy the tensors untouched, whatever darknet's batch norm makes of them.
         untrained: Write a model's weights even if they are freshly initialised.
         images: Images, folders of them, or lists of their paths. Default: five photographs.
+        labels: YOLO text files' folder, or a .data, YAML or COCO JSON file. The alternatives to
+            each assumed fact are scored on them, and one that is clearly better fails the check.
+        size: The input's width and height, in place of the cfg's.
         fit: letterbox, stretch or crop. Default: as the deployed fork does it.
         threshold: The lowest score of a box. Default: 0.5.
         tolerance: The largest difference in a layer, as a share of its range.
@@ -137,6 +143,10 @@ def check(
             )
         if checkpoint or model is None:
             inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+        paths = as_paths(images)
+        data = open_data_set(paths, Path(labels)) if labels else None
+        if data and paths:  # they may have been a data set's description
+            paths = tuple(each.path for each in data.images)
         request = Request(
             reference=SourceRequest(
                 checkpoint=checkpoint,
@@ -166,7 +176,7 @@ def check(
                 }
             ),
             reports=reports,
-            images=as_paths(images),
+            images=paths,
             weights=weights,
             names=names,
             output=Path(output) if output else None,
@@ -176,6 +186,8 @@ def check(
             fit=fit,
             threshold=threshold,
             tolerance=tolerance,
+            size=size,
+            labels=data,
             onnx=onnx,
         )
         result = run(request)

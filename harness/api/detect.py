@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from harness.api.arguments import detector_request, numbers, public
+from harness.api.arguments import numbers, public
+from harness.api.detectors import detector_request
 from harness.datasets.opening import listed_images
 from harness.detection.suppression import OVERLAP
 from harness.errors import BadInput

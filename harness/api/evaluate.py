@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from harness.api.arguments import detector_request, numbers, public
+from harness.api.arguments import numbers, public
+from harness.api.detectors import detector_request
 from harness.datasets.opening import open_data_set
 from harness.detection.suppression import OVERLAP
 from harness.errors import BadInput, inapplicable
@@ -16,7 +17,13 @@ from harness.formats.onnx_layout import is_onnx
 from harness.formats.outputs import guard
 from harness.images.finding import as_paths
 from harness.inference.detector import SCORING_BOXES, SCORING_THRESHOLD, Choices, Detector
-from harness.inference.opening import CHECKPOINT, DetectorRequest, kind_of, namesake_cfg, open_detector
+from harness.inference.opening import (
+    CHECKPOINT,
+    DetectorRequest,
+    kind_of,
+    namesake_cfg,
+    open_detector,
+)
 from harness.report import Reports, scores
 from harness.scoring.evaluation import MARGIN, evaluation
 from harness.scoring.results import Evaluation

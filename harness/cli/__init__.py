@@ -8,9 +8,13 @@ import sys
 import click
 
 from harness.cli.commands import cli
+from harness.cli.detection import detect, evaluate
 from harness.console import open_closed_streams, say
 from harness.errors import HarnessError
 from harness.memory import reusing_memory, share_one_heap
+
+cli.add_command(detect)
+cli.add_command(evaluate)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from harness.verify.result import Result
 
 
-def _given(options: dict[str, Any]) -> dict[str, Any]:
+def given(options: dict[str, Any]) -> dict[str, Any]:
     """Leave the defaults to the Python functions."""
     return {name: value for name, value in options.items() if value not in (None, ())}
 
@@ -33,7 +33,7 @@ def _verdict(result: "Result") -> int:
     return 0 if result.passed else 1
 
 
-class _Reporting(click.Command):
+class Reporting(click.Command):
     """A mistyped option must not leave an older report's pass in place."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -60,26 +60,26 @@ def cli() -> None:
     """
 
 
-@cli.command(cls=_Reporting)
+@cli.command(cls=Reporting)
 @o.CHECK
 def demo(**options: Any) -> int:
     """Check the built-in detector, and draw its boxes."""
     options["picture"] = options["picture"] or "demo.png"
-    code = _verdict(harness.demo(**_given(options)))
+    code = _verdict(harness.demo(**given(options)))
     _print(f"Both sides' boxes are drawn in {options['picture']}.")
     return code
 
 
-@cli.command(cls=_Reporting)
+@cli.command(cls=Reporting)
 @click.argument("checkpoint", required=False)
 @o.CFG
 @o.CHECK
 def check(**options: Any) -> int:
     """Convert, run darknet, and compare boxes and layers with PyTorch."""
-    return _verdict(harness.check(**_given(options)))
+    return _verdict(harness.check(**given(options)))
 
 
-@cli.command(cls=_Reporting)
+@cli.command(cls=Reporting)
 @click.argument("source")
 @o.CFG
 @o.path(
@@ -95,7 +95,7 @@ def check(**options: Any) -> int:
 @o.ONNX
 def convert(**options: Any) -> int:
     """Turn a checkpoint into .weights, or .weights into a checkpoint or ONNX."""
-    done = harness.convert(**_given(options))
+    done = harness.convert(**given(options))
     if done.result is not None:
         _verdict(done.result)
         _print(f"Wrote {done.output}." if done else "Nothing was written.")
@@ -105,7 +105,7 @@ def convert(**options: Any) -> int:
     return 0
 
 
-@cli.command(cls=_Reporting)
+@cli.command(cls=Reporting)
 @click.argument("checkpoint", required=False)
 @click.option("--size", type=o.size, metavar="WxH", help="The input's size. Default: as trained.")
 @click.option("--channels", type=int, help="The input's channels. Default: the model's.")
@@ -126,7 +126,7 @@ def convert(**options: Any) -> int:
 @o.RUN
 def export(**options: Any) -> int:
     """Write a pickled model or your nn.Module as a cfg and weights, and validate them."""
-    done = harness.export(**_given(options))
+    done = harness.export(**given(options))
     if done.result is None:
         _print(*done.notes)
     elif _verdict(done.result):
@@ -166,7 +166,7 @@ def export(**options: Any) -> int:
 @o.SOURCE
 def adapt(**options: Any) -> int:
     """Change a model's input channels or classes, or take some of its layers."""
-    done = harness.adapt(**_given(options))
+    done = harness.adapt(**given(options))
     _print(*done.notes, f"Wrote {done.cfg} and {done.weights}{', with names' * bool(done.names)}.")
     return 0
 

@@ -6,7 +6,7 @@ import click
 
 import harness
 from harness.cli import options as o
-from harness.cli.commands import Reporting, cli, given
+from harness.cli.commands import Reporting, given
 from harness.console import show
 
 # So that a shell's pattern can follow --images.
@@ -38,7 +38,7 @@ def _with_all_images(options: dict[str, Any]) -> dict[str, Any]:
     return given(options)
 
 
-@cli.command()
+@click.command()
 @click.argument("file")
 @MORE_IMAGES
 @o.path(
@@ -58,7 +58,7 @@ def detect(**options: Any) -> int:
     return 0
 
 
-@cli.command(cls=Reporting)
+@click.command(cls=Reporting)
 @click.argument("file")
 @MORE_IMAGES
 @o.path(

@@ -162,6 +162,8 @@ CHECK = group(
     VERBATIM,
     UNTRAINED,
     SOURCE,
+    path("--labels", metavar="PATH", help="Score the alternatives to each assumed fact on these."),
+    click.option("--size", type=size, metavar="WxH", help="The input's size. Default: the cfg's."),
     click.option(
         "--fit",
         type=choice("letterbox", "stretch", "crop"),

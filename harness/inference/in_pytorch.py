@@ -1,4 +1,4 @@
-"""A checkpoint in its own code or as its cfg says, and a .weights file where no engine is at hand."""
+"""A checkpoint in its own code or as its cfg says, and a .weights file without an engine."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -45,7 +45,9 @@ class Detected:
 
 def as_detections(found: ImageBoxes, names: Sequence[str]) -> list[Detection]:
     rows = zip(found.labels.tolist(), found.scores.tolist(), found.boxes.tolist(), strict=True)
-    return [Detection(label, class_name(names, label), score, (*box,)) for label, score, box in rows]
+    return [
+        Detection(label, class_name(names, label), score, (*box,)) for label, score, box in rows
+    ]
 
 
 def class_name(names: Sequence[str], label: int) -> str:

@@ -37,6 +37,7 @@ class Findings:
     portability: Portability | None = None  # None while the weights are not known to be right
     problem: Difference | None = None
     notes: list[str] = field(default_factory=list)
+    labels_claims: list[Claim] = field(default_factory=list)  # the facts that --labels confirmed
     files: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -131,7 +132,7 @@ class Findings:
         if names.labels or net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem
-        return all_claims(self.reference.source, others, agreed)
+        return all_claims(self.reference.source, [*others, *self.labels_claims], agreed)
 
     def _notes(self) -> list[str]:
         reference, deployment = self.reference, self.deployment

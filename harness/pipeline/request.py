@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.datasets.labelled import DataSet
 from harness.engines.settings import Settings
 from harness.errors import BadInput, one_of
 from harness.files import StrPath
 from harness.forks.fork import Fork
-from harness.formats.network import Network, at_size, read_network
+from harness.formats.network import Network, at_size, parse_network, read_network
+from harness.formats.signature import signed
 from harness.images import FITS
 from harness.report import Reports
 from harness.sources.drafted import Draft
@@ -41,6 +43,7 @@ class Request:
     threshold: float | None = None
     tolerance: float = TOLERANCE
     size: tuple[int, int] | None = None  # width and height, in place of the cfg's
+    labels: DataSet | None = None
     onnx: OnnxFile | None = None  # what the verdict is about, instead of darknet's files
 
     def __post_init__(self) -> None:
@@ -58,7 +61,9 @@ class Request:
         """The user's cfg."""
         assert not isinstance(self.cfg, Draft)
         net = read_network(self.cfg)
-        return at_size(net, self.size) if self.size else net
+        resized = at_size(net, self.size) if self.size else net
+        # Our edit is signed, so that a later run may replace the cfg that -o makes of it.
+        return net if resized is net else parse_network(signed(resized.text), net.file)
 
     @property
     def inputs(self) -> list[StrPath | None]:

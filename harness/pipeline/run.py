@@ -13,10 +13,12 @@ from harness.images import find_images
 from harness.pipeline.comparison import our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
+from harness.pipeline.labels import weigh_labels
 from harness.pipeline.onnx import run_onnx
 from harness.pipeline.prediction import deployment_problem, predict_forks
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import Request
+from harness.pipeline.resizing import at_requested_size
 from harness.verify.diagnose import as_engine_reads
 from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
@@ -34,7 +36,7 @@ def run(request: Request) -> Result:
 
     wanted = replace(request.reference, images=tuple(images) if request.images else ())
     reference = open_reference(request, wanted)
-    deployment = plan_deployment(request, reference)
+    deployment = at_requested_size(plan_deployment(request, reference), request)
     if deployment.bundle:
         outputs += deployment.bundle.outputs
     guard(outputs, [*inputs, reference.names.file])
@@ -53,6 +55,7 @@ def run(request: Request) -> Result:
         if not findings.problem:
             findings.portability = predict_forks(findings, file)
             findings.problem = deployment_problem(findings, findings.portability, own)
+        weigh_labels(findings)
         findings.files = files.result()
         if deployment.bundle and not findings.problem:
             deployment.bundle.write(lambda kept: kept.write(file.bytes.data), file.size)

@@ -10,7 +10,7 @@ import jinja2
 from harness.console import printable
 from harness.images import preview
 from harness.report import text
-from harness.verify.result import ImageResult, Result
+from harness.verify.result import Result
 
 MOST_IMAGES = 48
 DECADES = range(-8, 2)
@@ -22,12 +22,13 @@ def _height(error: float) -> float:
     return round(100 * (DECADES[-1] - decade) / (len(DECADES) - 1), 2)
 
 
-def _thumbnail(image: ImageResult) -> str:
-    jpeg = cv2.imencode(".jpg", preview(Path(image.path), 560), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+def thumbnail(path: str) -> str:
+    jpeg = cv2.imencode(".jpg", preview(Path(path), 560), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.tobytes()).decode()
 
 
-def as_html(result: Result) -> bytes:
+def render(template: str, **values: object) -> bytes:
+    """Whatever comes from the user stays text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report", ""),
         autoescape=True,
@@ -35,12 +36,16 @@ def as_html(result: Result) -> bytes:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    page = environment.get_template("page.html").render(
+    return environment.get_template(template).render(values).encode()
+
+
+def as_html(result: Result) -> bytes:
+    return render(
+        "page.html",
         result=result,
         text=text,
         images=text.shown(result, MOST_IMAGES),
-        thumbnail=_thumbnail,
+        thumbnail=thumbnail,
         height=_height,
         decades=DECADES,
     )
-    return page.encode()

@@ -57,7 +57,6 @@ def _evaluated(found: ImageBoxes, truth: Truth) -> list[dict[str, Any]]:
             _annotations(truth.boxes, truth.labels, "iscrowd", truth.crowds),
             _annotations(found.boxes, found.labels, "score", found.scores),
         )
-        evaluation.params.catIds = sorted(set(truth.labels.tolist()))
         evaluation.evaluate()
     return evaluation.evalImgs
 
@@ -67,6 +66,7 @@ def _annotations(boxes: np.ndarray, labels: np.ndarray, key: str, values: np.nda
     annotations = COCO()
     annotations.dataset = {
         "images": [{"id": _IMAGE_ID}],
+        "categories": [{"id": label} for label in set(labels.tolist())],
         "annotations": [
             {
                 "id": number,  # from 1, since it takes 0 for "no match"
