@@ -19,7 +19,7 @@ from harness.formats.names import read_names
 
 
 def write_data_set(folder: Path, source: Path, names: Path, count: int) -> Path:
-    """`count` images in darknet's layout. They are hard links, since hank-ai's follows soft ones."""
+    """`count` images in darknet's layout. hank-ai's would follow a symbolic link."""
     images = open_data_set([source], None).images
     paths = []
     for number in range(count):
@@ -55,7 +55,7 @@ def main() -> None:
     for name in ("weights", "cfg", "names", "data"):
         parser.add_argument(name, type=lambda text: Path(text).absolute())
     parser.add_argument("darknet", nargs="+", type=os.path.abspath)
-    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument("--images", type=int, default=5000)
     parser.add_argument("--repeat", type=int, default=3)
     options = parser.parse_args()
 

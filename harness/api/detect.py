@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from harness.detection.suppression import OVERLAP
 from harness.errors import BadInput
 from harness.files import StrPath
 from harness.inference.detector import Choices, Image, find_boxes
-from harness.inference.opening import open_detector
+from harness.inference.opening import LONG_RUN, open_detector
 from harness.inference.results import Detected, ImageDetections, as_detections
 from harness.report.box_files import BoxFiles
 from harness.sources.request import SourceRequest
@@ -74,6 +75,7 @@ def detect(
         max_boxes: The most boxes for one image.
         engine: For a .weights file: auto, docker, native or opencv. auto needs no compiler. It is
             OpenCV 4 if that is installed and can run the file, or else our reference module.
+            From 500 images on, it is ONNX Runtime if that is installed.
         json: Where to write the result as JSON.
         picture: Where to draw the image with its boxes as a PNG, or the first twelve side by side.
         save_labels: A folder for each image's boxes as YOLO text. No file there is replaced.
@@ -111,7 +113,7 @@ def detect(
     }
     request = detector_request([file], cfg, names, size, source, engine_options)
     inputs = _each_image(images)
-    detector = open_detector(request)
+    detector = open_detector(replace(request, is_long_run=len(inputs) >= LONG_RUN))
     files = BoxFiles(inputs, json, picture, save_labels, save_pictures)
     files.guard([file, detector.cfg, names, mapping, *detector.inputs])
 

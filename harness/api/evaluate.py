@@ -19,6 +19,7 @@ from harness.images.finding import as_paths
 from harness.inference.detector import SCORING_BOXES, SCORING_THRESHOLD, Choices, Detector
 from harness.inference.opening import (
     CHECKPOINT,
+    LONG_RUN,
     DetectorRequest,
     kind_of,
     namesake_cfg,
@@ -123,6 +124,8 @@ def evaluate(
         request = detector_request(files, cfg, names, size, source, engine_options)
         data = open_data_set(as_paths(images), Path(labels) if labels else None)
         guard(reports.outputs, [*files, *as_paths(images), labels, names, mapping])
+        # A comparison may be of our own ONNX file, which has to meet an independent engine.
+        request = replace(request, is_long_run=len(data.images) >= LONG_RUN and not against)
         detector = open_detector(request)
         baseline = _baseline(request, detector, Path(against), against_cfg) if against else None
         result = evaluation(data, detector, baseline, choices, margin)

@@ -25,7 +25,7 @@ DETECTOR = o.group(
     click.option(
         "--engine",
         type=o.choice(*o.ENGINES),
-        help="For a .weights file. Default: OpenCV 4, or else PyTorch.",
+        help="For a .weights file. Default: one that needs no compiler.",
     ),
     click.option("--cuda/--no-cuda", default=None, help="Use darknet's CUDA build."),
     o.OWN_ENGINE,

@@ -11,6 +11,7 @@ import numpy as np
 from harness.engines import opencv
 from harness.engines.choice import Unsupported, choose_engine, named_engine
 from harness.engines.job import Engine
+from harness.engines.onnx_runtime import OnnxModel
 from harness.engines.settings import Settings
 from harness.errors import BadInput
 from harness.files import StrPath
@@ -25,12 +26,15 @@ from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile
 from harness.images import CROP, LETTERBOX, STRETCH
 from harness.images.fitting import Size
+from harness.inference import in_onnx
 from harness.inference.detector import Detector, Fit, Runner, one_by_one
 from harness.inference.in_darknet import DarknetRunner
 from harness.inference.in_opencv import opencv_predictor
 from harness.sources.request import SourceRequest
 
 WEIGHTS, ONNX, CHECKPOINT = "weights", "onnx", "checkpoint"
+# Images. For Yolo-Fastest the conversion takes 2.5 s, and saves 6 ms an image against OpenCV.
+LONG_RUN = 500
 _COLOUR = 3
 
 
@@ -42,6 +46,7 @@ class DetectorRequest:
     size: Size | None
     engine: Settings  # for a .weights file
     source: SourceRequest  # for a checkpoint
+    is_long_run: bool = False  # so that converting a .weights file to ONNX first pays
 
 
 def kind_of(file: StrPath) -> str:
@@ -107,6 +112,9 @@ def _detector(
 def _from_weights(request: DetectorRequest, net: Network) -> Detector:
     params = read_params(WeightsFile(request.file), net)  # an engine would run a misfit too
     names = find_names(net, request.names)
+    if request.is_long_run and _is_left_to_us(request.engine) and in_onnx.available():
+        run = one_by_one(in_onnx.converted_predictor(net, params), str(request.file))
+        return _detector(request, net, names, "ONNX Runtime, on our conversion of it", run)
     engine = _engine(request.engine, net)
     if not engine:
         from harness.inference import in_pytorch
@@ -131,13 +139,17 @@ def _from_weights(request: DetectorRequest, net: Network) -> Detector:
     return detector
 
 
+def _is_left_to_us(settings: Settings) -> bool:
+    return settings.engine == "auto" and not settings.cuda and not settings.names_a_fork
+
+
 def _engine(settings: Settings, net: Network) -> Engine | None:
     """The user's choice, or else OpenCV where it can. None leaves the file to our reference."""
     if own := named_engine(settings):
         if wrong := misreadings(net, own.about.fork):
             raise Unsupported(f"{wrong[0].message} Name another engine, or none.")
         return own
-    if settings.engine != "auto" or settings.cuda:
+    if not _is_left_to_us(settings):
         return choose_engine(settings, net)
     if not opencv.available() or misreadings(net, OPENCV):
         return None
@@ -174,8 +186,6 @@ def _from_checkpoint(request: DetectorRequest, net: Network | None) -> Detector:
 
 
 def _from_onnx(request: DetectorRequest) -> Detector:
-    from harness.engines.onnx_runtime import OnnxModel
-
     file = request.file
     wanted = (_COLOUR, request.size[1], request.size[0]) if request.size else None
     model = OnnxModel(file, wanted)

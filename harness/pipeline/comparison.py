@@ -51,3 +51,11 @@ def stage_job(findings: Findings, folder: Path, images: list[Path]) -> tuple[Job
     if net.shape[0] == 3 and not request.onnx:  # whoever runs an ONNX file brings their own loader
         findings.notes += loader_notes(images)
     return job, staged
+
+
+def heed_labels(findings: Findings) -> None:
+    """Only for files that have passed so far, for which our reference computes as the engine."""
+    if findings.request.labels and not findings.problem:
+        from harness.pipeline.labels import weigh_labels  # other checks need none of its libraries
+
+        weigh_labels(findings, findings.request.labels)

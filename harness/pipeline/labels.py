@@ -7,6 +7,7 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.datasets.classes import match_classes
+from harness.datasets.labelled import DataSet
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
 from harness.images import CROP, LETTERBOX, STRETCH
@@ -28,11 +29,8 @@ class Rival:
     card: Scorecard
 
 
-def weigh_labels(findings: Findings) -> None:
-    """For files that have passed so far, so that our reference computes what the engine does."""
-    data = findings.request.labels
-    if not data or findings.problem:
-        return
+def weigh_labels(findings: Findings, data: DataSet) -> None:
+    """Fail the check if an alternative is clearly better. Otherwise record what is confirmed."""
     source = findings.deployed_source
     net = source.net
     if not net.heads or findings.fit == CROP:
@@ -78,14 +76,20 @@ def _scores(card: Scorecard) -> str:
     return f"{map50:.3f} at IoU 0.5 and {overall:.3f} at 0.5:0.95"
 
 
+def _beats(winner: Scorecard, loser: Scorecard, rivals: Sequence[Rival]) -> bool:
+    return is_clearly_better(winner.by_image, loser.by_image, len(rivals))
+
+
 def _problem(own: Scorecard, rivals: Sequence[Rival]) -> Difference | None:
-    winners = [rival for rival in rivals if is_clearly_better(rival.card, own, len(rivals))]
+    winners = [rival for rival in rivals if _beats(rival.card, own, rivals)]
     if winners:
-        best = max(winners, key=lambda rival: mean_precisions(rival.card.curves)[1])
+        best = max(winners, key=lambda rival: np.nanmean(rival.card.by_image))
         alternative = best.alternative
+        gains = best.card.by_image - own.by_image
         message = (
-            f"The labels speak for {alternative.title}. With that the mAP is {_scores(best.card)}, "
-            f"and as the files are it is {_scores(own)}, on {len(own.images)} images."
+            f"The labels speak for {alternative.title}: {(gains > 0).sum()} images score better "
+            f"that way, and {(gains < 0).sum()} worse. The mAP would be {_scores(best.card)}. It "
+            f"is {_scores(own)}."
         )
         return Difference(alternative.cause, alternative.layer, message, alternative.fix)
     if mean_precisions(own.curves)[0] < _LEAST_MAP50:
@@ -104,7 +108,7 @@ def _confirmed(own: Scorecard, rivals: Sequence[Rival], is_the_checks_fit: bool)
         others = [rival for rival in rivals if rival.alternative.fact == fact]
         if fact == Fact.FIT and not is_the_checks_fit:
             continue
-        if all(is_clearly_better(own, rival.card, len(rivals)) for rival in others):
+        if all(_beats(own, rival.card, rivals) for rival in others):
             titles = ", or ".join(rival.alternative.title for rival in others)
-            claims.append(Claim(fact, Basis.LABELS, f"the mAP is clearly lower with {titles}"))
+            claims.append(Claim(fact, Basis.LABELS, f"the images score clearly worse with {titles}"))
     return claims

@@ -20,10 +20,9 @@ from harness.formats.outputs import guard
 from harness.formats.weights import WeightsFile
 from harness.images import find_images
 from harness.onnx_writer import onnx_output, require_writable, to_onnx
-from harness.pipeline.comparison import our_engine, stage_job, stage_weights
+from harness.pipeline.comparison import heed_labels, our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import NOT_KEPT, Deployment
 from harness.pipeline.findings import hashed_files
-from harness.pipeline.labels import weigh_labels
 from harness.pipeline.onnx_findings import OnnxFindings
 from harness.pipeline.reference import open_reference
 from harness.pipeline.request import OnnxFile, Request
@@ -69,7 +68,7 @@ def run_onnx(request: Request, onnx: OnnxFile) -> Result:
         model = theirs or _write_ours(findings, folder / "model.onnx", onnx.raw_heads)
         _compare(findings, model, engine, folder, images)
         findings.problem = findings.problem or _other_names(model, reference.names.labels)
-        weigh_labels(findings)
+        heed_labels(findings)
         is_lost = onnx.is_ours and findings.problem is not None
         findings.files = hashed_files(findings, request.weights)
         path = NOT_KEPT if is_lost else str(onnx.path)

@@ -10,10 +10,9 @@ from harness.engines.job import Engine
 from harness.formats.outputs import guard, weights_output
 from harness.formats.weights import WeightsFile
 from harness.images import find_images
-from harness.pipeline.comparison import our_engine, stage_job, stage_weights
+from harness.pipeline.comparison import heed_labels, our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
-from harness.pipeline.labels import weigh_labels
 from harness.pipeline.onnx import run_onnx
 from harness.pipeline.prediction import deployment_problem, predict_forks
 from harness.pipeline.reference import open_reference
@@ -55,7 +54,7 @@ def run(request: Request) -> Result:
         if not findings.problem:
             findings.portability = predict_forks(findings, file)
             findings.problem = deployment_problem(findings, findings.portability, own)
-        weigh_labels(findings)
+        heed_labels(findings)
         findings.files = files.result()
         if deployment.bundle and not findings.problem:
             deployment.bundle.write(lambda kept: kept.write(file.bytes.data), file.size)

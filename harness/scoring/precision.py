@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pycocotools import mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -19,6 +20,7 @@ from harness.detection.detections import ImageBoxes
 
 OVERLAPS = 10  # COCO's thresholds of IoU, from 0.5 to 0.95
 RECALLS = 101  # the points at which it reads a precision-recall curve
+_LEAST_OVERLAP = 0.5
 _ANY_AREA = [0, float("inf")]
 _NO_LIMIT = 2**31  # on an image's boxes, which suppression has already cut
 _IMAGE_ID = 1
@@ -39,15 +41,24 @@ def match(found: ImageBoxes, truth: Truth) -> Matches:
     """Both are in the same pixels and the same class numbers."""
     hits = np.zeros((OVERLAPS, len(found)), bool)
     ignored = np.zeros_like(hits)
-    # A detection of a class that the image does not hold is a miss, with no need to ask.
-    hopeful = np.flatnonzero(np.isin(found.labels, truth.labels))
-    for outcome in _evaluated(found[hopeful], truth) if len(hopeful) else ():
+    hopeful = _hopeful(found, truth)
+    near = truth[np.isin(truth.labels, found.labels[hopeful])]
+    for outcome in _evaluated(found[hopeful], near) if len(hopeful) else ():
         columns = hopeful[np.array(outcome["dtIds"], int) - 1]
         hits[:, columns] = outcome["dtMatches"] > 0
         ignored[:, columns] = outcome["dtIgnore"]
     labels = found.labels.astype(np.int32)
     wanted = truth.labels[~truth.crowds]
     return Matches(labels, found.scores.astype(np.float32), hits, ignored, wanted)
+
+
+def _hopeful(found: ImageBoxes, truth: Truth) -> np.ndarray:
+    """Most detections are near no box of their class. They are misses, with no need to ask."""
+    if not len(found) or not len(truth):
+        return np.zeros(0, int)
+    overlaps = mask.iou(found.boxes, truth.boxes, truth.crowds.astype(np.uint8))
+    is_same_class = found.labels[:, None] == truth.labels
+    return np.flatnonzero((is_same_class & (overlaps >= _LEAST_OVERLAP)).any(1))
 
 
 def _evaluated(found: ImageBoxes, truth: Truth) -> list[dict[str, Any]]:
