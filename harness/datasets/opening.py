@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from harness.console import listed
 from harness.datasets import descriptions
 from harness.datasets.coco_json import read_coco
 from harness.datasets.descriptions import Description, read_description
@@ -93,6 +94,9 @@ def _from_text(description: Description, folder: Path | None) -> DataSet:
     for path, file in zip(paths, files, strict=True):
         truth = read_labels(file, description.has_keypoints) if file else BACKGROUND
         data.images.append(LabelledImage(path, truth, file))
+    if not folder:
+        folders = dict.fromkeys(file.parent for file in files if file)
+        data.notes.append(f"The labels are from {listed(list(folders), 3)}.")
     if missing := files.count(None):
         data.notes.append(f"No label file for {missing} of the images, which count as background.")
     if not data.names and (names_file := _names_beside(first)) and names_file not in files:

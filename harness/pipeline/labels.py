@@ -80,18 +80,34 @@ def _beats(winner: Scorecard, loser: Scorecard, rivals: Sequence[Rival]) -> bool
     return is_clearly_better(winner.by_image, loser.by_image, len(rivals))
 
 
+def _evidence_for(winners: Sequence[Rival], own: Scorecard, rivals: Sequence[Rival]) -> Difference:
+    best = max(winners, key=lambda rival: np.nanmean(rival.card.by_image))
+    # Of values that the labels cannot tell apart, the more usual one comes first.
+    named, *alike = (
+        rival
+        for rival in winners
+        if rival.alternative.cause == best.alternative.cause
+        and not _beats(best.card, rival.card, rivals)
+    )
+    gains = named.card.by_image - own.by_image
+    message = (
+        f"The labels speak for {named.alternative.title}: {(gains > 0).sum()} images score better "
+        f"that way, and {(gains < 0).sum()} worse. The mAP would be {_scores(named.card)}. It is "
+        f"{_scores(own)}."
+    )
+    if alike:
+        message += f" They score about as well with {_titles(alike)}."
+    alternative = named.alternative
+    return Difference(alternative.cause, alternative.layer, message, alternative.fix)
+
+
+def _titles(rivals: Sequence[Rival]) -> str:
+    return ", or ".join(rival.alternative.title for rival in rivals)
+
+
 def _problem(own: Scorecard, rivals: Sequence[Rival]) -> Difference | None:
-    winners = [rival for rival in rivals if _beats(rival.card, own, rivals)]
-    if winners:
-        best = max(winners, key=lambda rival: np.nanmean(rival.card.by_image))
-        alternative = best.alternative
-        gains = best.card.by_image - own.by_image
-        message = (
-            f"The labels speak for {alternative.title}: {(gains > 0).sum()} images score better "
-            f"that way, and {(gains < 0).sum()} worse. The mAP would be {_scores(best.card)}. It "
-            f"is {_scores(own)}."
-        )
-        return Difference(alternative.cause, alternative.layer, message, alternative.fix)
+    if winners := [rival for rival in rivals if _beats(rival.card, own, rivals)]:
+        return _evidence_for(winners, own, rivals)
     if mean_precisions(own.curves)[0] < _LEAST_MAP50:
         message = f"The model finds next to none of the labelled boxes: the mAP is {_scores(own)}."
         fix = (
@@ -109,6 +125,6 @@ def _confirmed(own: Scorecard, rivals: Sequence[Rival], is_the_checks_fit: bool)
         if fact == Fact.FIT and not is_the_checks_fit:
             continue
         if all(_beats(own, rival.card, rivals) for rival in others):
-            titles = ", or ".join(rival.alternative.title for rival in others)
-            claims.append(Claim(fact, Basis.LABELS, f"the images score clearly worse with {titles}"))
+            detail = f"the images score clearly worse with {_titles(others)}"
+            claims.append(Claim(fact, Basis.LABELS, detail))
     return claims

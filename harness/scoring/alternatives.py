@@ -143,7 +143,7 @@ def _decodings(net: Network, stated: Way) -> Iterator[Alternative]:
     """YOLOv3's formulas, YOLOv5's, and each with the other's centres."""
     first = stated.heads[0]
     own = bool(first["new_coords"]), first["scale_x_y"]
-    for new_coords, scale in ((False, 1.0), (False, _V5_SCALE), (True, 1.0), (True, _V5_SCALE)):
+    for new_coords, scale in ((False, 1.0), (True, _V5_SCALE), (False, _V5_SCALE), (True, 1.0)):
         # A scale such as YOLOv4's 1.05 is too close to 1 for labels to tell.
         if new_coords == own[0] and round(own[1]) == scale:
             continue
