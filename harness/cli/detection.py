@@ -8,6 +8,7 @@ import harness
 from harness.cli import options as o
 from harness.cli.commands import Reporting, given
 from harness.console import show
+from harness.engines.settings import ENGINES
 
 # So that a shell's pattern can follow --images.
 MORE_IMAGES = click.argument("more", nargs=-1, metavar="")
@@ -24,7 +25,7 @@ DETECTOR = o.group(
     o.SOURCE,
     click.option(
         "--engine",
-        type=o.choice(*o.ENGINES),
+        type=o.choice(*ENGINES),
         help="For a .weights file. Default: one that needs no compiler.",
     ),
     click.option("--cuda/--no-cuda", default=None, help="Use darknet's CUDA build."),

@@ -44,7 +44,7 @@ def match_classes(data: DataSet, count: int, names: Sequence[str], model: str) -
     unknown = numbers == NOT_IN_THE_DATA
     is_in_order = bool((numbers == np.arange(count))[~unknown].all())
     if count == len(theirs) and is_in_order:  # the other names may just be translations
-        pairs = [f"{names[i]!r} is taken as {data.names[i]!r}" for i in np.flatnonzero(unknown)]
+        pairs = [f"{names[i]!r} is taken as {data.names[i]!r}" for i in range(count) if unknown[i]]
         return ClassMatch(np.arange(count), [f"Classes go by order, so {listed(pairs, 3)}."])
     return _by_name(data, numbers, names, model)
 

@@ -97,7 +97,7 @@ def _categories(path: Path, records: list[Any]) -> tuple[list[str], dict[int, in
     by_id: dict[int, str] = {}
     for position, record in enumerate(records):
         with _reading(path, "categories", position, record, "a name and a number of its own as id"):
-            if int(record["id"]) in by_id:
+            if int(record["id"]) in by_id or record["name"] in (None, ""):
                 raise ValueError
             by_id[int(record["id"])] = str(record["name"])
     # Roboflow adds the whole project as a category, often under the name of a real one.

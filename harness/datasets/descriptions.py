@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from harness.datasets.labelled import read_text
 from harness.errors import BadInput
@@ -86,7 +86,7 @@ def _from_yaml(path: Path, text: str) -> Description:
     return Description(images, names, path if names else None, "kpt_shape" in entries)
 
 
-def _is_list_of_text(value: Any) -> bool:
+def _is_list_of_text(value: Any) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 

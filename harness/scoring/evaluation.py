@@ -54,7 +54,9 @@ def evaluation(
         _fill(run, data, keep_boxes=against is not None)
 
     score = _score(runs[0], data)
-    notes = [note for part in (*detectors, data, *matches) for note in part.notes]
+    notes = [note for each in detectors for note in each.notes]
+    notes += data.notes
+    notes += [note for match in matches for note in match.notes]
     result = Evaluation(
         verdict=SCORED,
         map50=score.map50,

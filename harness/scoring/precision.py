@@ -104,8 +104,9 @@ def _evaluation(truth: COCO | None = None, found: COCO | None = None) -> COCOeva
 
 
 def _curves(matches: Matches) -> np.ndarray:
-    """Precision as OVERLAPS × RECALLS, with all of `matches` taken as one class."""
+    """Precision at each of its thresholds and each recall, with all of it taken as one class."""
     evaluation = _evaluation()
+    evaluation.params.iouThrs = evaluation.params.iouThrs[: len(matches.hits)]  # only counted here
     evaluation.params.catIds = [0]
     evaluation._paramsEval = evaluation.params  # which `evaluate` would have left
     evaluation.evalImgs = [
@@ -118,7 +119,7 @@ def _curves(matches: Matches) -> np.ndarray:
     ]
     with redirect_stdout(io.StringIO()):
         evaluation.accumulate()
-    return evaluation.eval["precision"].reshape(OVERLAPS, RECALLS)
+    return evaluation.eval["precision"].reshape(-1, RECALLS)
 
 
 def curves_by_class(images: Sequence[Matches]) -> dict[int, np.ndarray]:
@@ -132,8 +133,14 @@ def curves_by_class(images: Sequence[Matches]) -> dict[int, np.ndarray]:
     for label in np.unique(wanted).tolist():
         own = np.flatnonzero(labels == label)
         to_find = wanted[wanted == label]
-        matches = Matches(labels[own], scores[own], hits[:, own], ignored[:, own], to_find)
-        curves[label] = _curves(matches)
+        # One threshold at a time, since it makes several arrays of float64 from each.
+        by_threshold = (
+            Matches(
+                labels[own], scores[own], hits[None, row, own], ignored[None, row, own], to_find
+            )
+            for row in range(OVERLAPS)
+        )
+        curves[label] = np.vstack([_curves(matches) for matches in by_threshold])
     return curves
 
 

@@ -75,7 +75,7 @@ def test_darknet_scores_as_the_checkpoint_does_over_several_jobs(here, scenes, m
 
 
 @pytest.mark.slow
-def test_yolo_fastest_passes_and_fails_for_bgr_and_for_swapped_masks(here, golden, shared):
+def test_yolo_fastest_passes_and_fails_with_swapped_masks(here, golden, shared):
     labels = shared / "coco64/labels"
     found = bases(passed(harness.check(golden.weights, cfg=golden.cfg, labels=labels)))
     assert (found["input-scaling"], found["masks"]) == ("labels", "labels")
@@ -85,7 +85,11 @@ def test_yolo_fastest_passes_and_fails_for_bgr_and_for_swapped_masks(here, golde
     Path("swapped.cfg").write_text(text)
     assert harness.check(golden.weights, cfg="swapped.cfg", labels=labels).cause == "anchors"
 
-    tensors = harness.load(golden.weights, cfg=golden.cfg).state_dict()
+
+@pytest.mark.slow
+def test_yolo_fastest_for_bgr_fails_until_it_is_converted_as_such(here, golden, shared):
+    labels = shared / "coco64/labels"
+    tensors = harness.load(golden.cfg, golden.weights).state_dict()
     tensors["layers.0.conv.weight"] = tensors["layers.0.conv.weight"].flip(1)
     harness.convert(saved(tensors), cfg=golden.cfg, output="bgr.weights", trust_cfg=True)
     result = harness.check("bgr.weights", cfg=golden.cfg, labels=labels)
