@@ -105,7 +105,9 @@ def not_finite(file: str) -> BadInput:
     return BadInput(f"{file}: expected boxes, found NaN. `darknet-harness check` finds the layer.")
 
 
-def find_boxes(detector: Detector, method: Method, images: Sequence[Image]) -> Iterator[ImageBoxes]:
+def find_boxes(
+    detector: Detector, method: Method, images: Sequence[Image]
+) -> Generator[ImageBoxes, None, None]:
     """For each image in turn. Only a few images are in memory at a time."""
     placements: deque[Placement] = deque()
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from harness.causes import Difference
 from harness.engines.job import Description
-from harness.facts import Claim, assumed
+from harness.facts import Basis, Claim, Fact, assumed
 from harness.files import StrPath, sha256
 from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.fork import Fork
@@ -37,7 +37,7 @@ class Findings:
     portability: Portability | None = None  # None while the weights are not known to be right
     problem: Difference | None = None
     notes: list[str] = field(default_factory=list)
-    labels_claims: list[Claim] = field(default_factory=list)  # the facts that --labels confirmed
+    confirmed: dict[Fact, str] = field(default_factory=dict)  # by --labels, and how
     files: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -132,7 +132,12 @@ class Findings:
         if names.labels or net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem
-        return all_claims(self.reference.source, [*others, *self.labels_claims], agreed)
+        return list(map(self._with_labels, all_claims(self.reference.source, others, agreed)))
+
+    def _with_labels(self, claim: Claim) -> Claim:
+        if claim.fact not in self.confirmed:
+            return claim
+        return Claim(claim.fact, Basis.LABELS, f"{claim.detail}; {self.confirmed[claim.fact]}")
 
     def _notes(self) -> list[str]:
         reference, deployment = self.reference, self.deployment

@@ -9,7 +9,7 @@ from harness.causes import Cause, Difference
 from harness.datasets.classes import match_classes
 from harness.datasets.labelled import DataSet
 from harness.errors import BadInput
-from harness.facts import Basis, Claim, Fact
+from harness.facts import Basis, Fact
 from harness.images import CROP, LETTERBOX, STRETCH
 from harness.pipeline.findings import Findings
 from harness.reference.module import Darknet
@@ -52,7 +52,7 @@ def weigh_labels(findings: Findings, data: DataSet) -> None:
     if findings.problem:
         findings.portability = None  # no fork runs the right function from these files
         return
-    findings.labels_claims = _confirmed(own, rivals, findings.fit == stated.body.fit)
+    findings.confirmed = _confirmed(own, rivals, findings.fit == stated.body.fit)
     findings.notes += [*data.notes, *classes.notes]
     findings.notes.append(
         f"On {count} labelled images, fitted by {stated.body.fit}, the mAP is {_scores(own)}. None "
@@ -117,14 +117,13 @@ def _problem(own: Scorecard, rivals: Sequence[Rival]) -> Difference | None:
     return None
 
 
-def _confirmed(own: Scorecard, rivals: Sequence[Rival], is_the_checks_fit: bool) -> list[Claim]:
+def _confirmed(own: Scorecard, rivals: Sequence[Rival], is_the_checks_fit: bool) -> dict[Fact, str]:
     """The facts all of whose alternatives score clearly worse."""
-    claims = []
+    confirmed = {}
     for fact in dict.fromkeys(rival.alternative.fact for rival in rivals):
         others = [rival for rival in rivals if rival.alternative.fact == fact]
         if fact == Fact.FIT and not is_the_checks_fit:
             continue
         if all(_beats(own, rival.card, rivals) for rival in others):
-            detail = f"the images score clearly worse with {_titles(others)}"
-            claims.append(Claim(fact, Basis.LABELS, detail))
-    return claims
+            confirmed[fact] = f"the images score clearly worse with {_titles(others)}"
+    return confirmed

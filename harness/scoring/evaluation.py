@@ -1,6 +1,7 @@
 """Score a detector on a data set, and compare it with another."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -72,11 +73,12 @@ def evaluation(
 
 
 def _fill(run: _Run, data: DataSet, keep_boxes: bool) -> None:
-    boxes = find_boxes(run.detector, run.method, [image.path for image in data.images])
-    for image, found in zip(data.images, boxes, strict=True):
-        run.card.add(image, found)
-        if keep_boxes:
-            run.confident.append(found[found.scores > _CONFIDENT])
+    paths = [image.path for image in data.images]
+    with closing(find_boxes(run.detector, run.method, paths)) as boxes:
+        for image, found in zip(data.images, boxes, strict=True):
+            run.card.add(image, found)
+            if keep_boxes:
+                run.confident.append(found[found.scores > _CONFIDENT])
 
 
 def _score(run: _Run, data: DataSet) -> Score:

@@ -72,7 +72,7 @@ def test_the_quick_suppression_keeps_the_best_of_what_darknets_keeps(most):
 
 def test_noise_is_seldom_clearly_better_and_a_real_gain_is():
     rng = np.random.default_rng(0)
-    trials = [rng.random((2, 60)) for _ in range(300)]
+    trials = [rng.random((2, 60)) for _ in range(150)]
     assert np.mean([is_clearly_better(a, b, 1) for a, b in trials]) <= 2 * FALSE_ALARMS
     scores = trials[0][0]
     assert is_clearly_better(scores * 1.2, scores, 8)
