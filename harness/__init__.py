@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from harness.api.build import build
     from harness.api.check import check, demo
     from harness.api.convert import convert
+    from harness.api.detect import detect
+    from harness.api.evaluate import evaluate
     from harness.api.export import export
     from harness.api.inspect import inspect
     from harness.api.load import load, save
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 _HOMES = {
     **{name: f"api.{name}" for name in ("adapt", "build", "check", "convert", "export", "inspect")},
     "demo": "api.check",
+    "detect": "api.detect",
+    "evaluate": "api.evaluate",
     **dict.fromkeys(("load", "save"), "api.load"),
     "load_matching": "surgery.loading",
     **dict.fromkeys(("drop_classifier", "make_pool_adaptive"), "surgery.modules"),
@@ -39,7 +43,9 @@ __all__ = [
     "check",
     "convert",
     "demo",
+    "detect",
     "drop_classifier",
+    "evaluate",
     "export",
     "inspect",
     "load",
