@@ -1,7 +1,7 @@
 """`adapt`: other channels, other classes, or only some layers, as a new cfg and weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,18 +15,19 @@ from harness.errors import BadInput, inapplicable
 from harness.facts import Basis, claim_lines
 from harness.files import StrPath, with_suffixes
 from harness.forks.builds import observed_layers
-from harness.forks.deploying import as_we_write_it, renamed
-from harness.forks.known import HANK
+from harness.forks.deploying import as_we_write_it, renamed, training_readers
 from harness.forks.portability import Portability, portability
-from harness.forks.support import able_forks, misreadings
+from harness.forks.support import misreadings
+from harness.forks.usage import with_usage
 from harness.formats.bundle import Bundle, whole_model
 from harness.formats.fit import read_params
 from harness.formats.kinds import DARKNETS
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import guard, weights_output
-from harness.formats.params import TRAINABLE_VARIANCE, Params, initial, stored
+from harness.formats.params import Params, initial, is_scaled_up, stored
 from harness.formats.sniff import is_checkpoint
+from harness.formats.training import helper_layers, require_trainable, with_training_cfg
 from harness.formats.weights import WeightsFile, write_weights
 from harness.surgery import network, rules
 
@@ -63,6 +64,7 @@ def adapt(
     into: StrPath | None = None,
     rest: StrPath | None = None,
     target: str | None = None,
+    for_training: bool = True,
     seed: int = 0,
     mapping: StrPath | None = None,
     model: "ModelSource | None" = None,
@@ -92,12 +94,16 @@ def adapt(
         into: Another cfg to put those layers into, at the same indices.
         rest: A file to take the other layers from. Default: initialise them.
         target: The fork that will train the files: pjreddie, alexeyab or hank.
+        for_training: Write files that darknet can train, and a .data file. Otherwise the cfg
+            changes only where the other options need it.
         seed: For all that is random.
 
     These say how to read a checkpoint, as for `check`: `mapping`, `model`, `code`, `entry`,
     `bn_eps`, `trust_cfg`, `mean`, `std` and `bgr`.
     """
     net = read_network(cfg)
+    if for_training and not into:
+        require_trainable(net)
     _, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
     inputs = [source, cfg, into, rest, mapping]
     guard([weights_output(weights)], inputs)
@@ -118,7 +124,9 @@ def adapt(
         "bgr": bgr,
     }
     keeps_indices = layers is not None or cutoff is not None or bool(into or rest)
-    read = _read(source, net, reading, not keeps_indices)
+    is_partial = cutoff is not None and (not fork or fork.reads_partial_weights) and not rest
+    # A partial file has the bytes that `darknet partial` writes.
+    read = _read(source, net, reading, for_training, not keeps_indices, keeps_bytes=is_partial)
     net, params, notes = read.net, read.params, read.notes
     old_names = _old_names(net, names, read.names, keep_classes, trust_cfg, notes)
     labels, seed = old_names.labels if old_names else [], abs(seed)
@@ -137,26 +145,45 @@ def adapt(
     if into:
         net, params, labels = *_moved(net, params, read_network(into), layers, cutoff), []
     params = _chosen(net, params, layers, cutoff)
+    if rest:
+        params = _read(rest, net, {}, for_training).params | params
+    if for_training:
+        _require_helpers(net, params)
+        net, params, changes = with_training_cfg(net, params, helper_layers(net))
+        notes += changes
     written = net.weighted
-    if cutoff is not None and (not fork or fork.reads_partial_weights) and not rest:
-        written = [layer for layer in written if layer.index < cutoff]
+    if is_partial:
+        written = [layer for layer in written if layer.index in range(cutoff or 0)]
         notes.append("This is a partial file.")
-    params = (_read(rest, net, {}).params if rest else {}) | params
     rng, missing = np.random.default_rng(seed), [x.index for x in written if x.index not in params]
     params |= {i: initial(net.layers[i], rng) for i in missing}
     notes += [f"Initialised layers {listed(missing, 200)} for training."] * bool(missing)
-    # hank-ai's parser stops at keys that the others train with, so those go only if it is named.
-    readers = [fork] if fork else [x for x in able_forks(net) if x != HANK]
-    net = as_we_write_it(net, readers, read.letterboxed, labels)
-    bundle = whole_model(weights, net.text, old_names, labels)
-    bundle.guard([*inputs, old_names.file if old_names else None])
     cfg_path = weights.with_suffix(".cfg")
+    net = as_we_write_it(net, training_readers(net, fork), read.letterboxed, labels)
     net = renamed(net, str(cfg_path))
+    bundle = whole_model(weights, net.text, old_names, labels)
+    names_path = weights.with_suffix(".names") if labels else None
+    bundle, usage = with_usage(
+        bundle, net, labels, names_path, for_training=for_training, is_complete=not is_partial
+    )
+    bundle.guard([*inputs, old_names.file if old_names else None])
     if fork and (wrong := misreadings(net, fork)):
         raise BadInput(f"{wrong[0]} Choose another --target.")
     bundle.write(lambda file: write_weights(file, written, params, verbatim=True))
     found = _forecast(net, params, bundle, read.letterboxed)
-    return Adaptation(cfg_path, weights, labels, missing, notes + found.notes)
+    notes += found.notes
+    if usage:
+        notes += usage.notes(found.forks)
+    return Adaptation(cfg_path, weights, labels, missing, notes)
+
+
+def _require_helpers(net: Network, params: dict[int, Params]) -> None:
+    """Initialised at random and then fixed, they would be noise for good."""
+    if lost := sorted(helper_layers(net) - params.keys()):
+        raise BadInput(
+            f"{net.file}: layers {listed(lost, 200)} hold the constants of an operation, which "
+            "cannot be initialised. Add them to --layers, or take them from a file with --rest."
+        )
 
 
 def _forecast(
@@ -192,23 +219,44 @@ class _Model:
 
 
 def _read(
-    path: StrPath, net: Network, reading: dict[str, Any], may_add_layers: bool = False
+    path: StrPath,
+    net: Network,
+    reading: dict[str, Any],
+    for_training: bool,
+    may_add_layers: bool = False,
+    keeps_bytes: bool = False,
 ) -> _Model:
     if not is_checkpoint(path):
         inapplicable(f"{path} is not a checkpoint", **reading)
-        return _Model(net, read_params(WeightsFile(path), net, partial=True))
+        model = _Model(net, read_params(WeightsFile(path), net, partial=True))
+        if not for_training or not any(map(is_scaled_up, model.params.values())):
+            return model
+        if keeps_bytes:
+            model.notes.append(
+                f"The kernels of {path} were scaled up for inference, so they will train slowly. "
+                "Adapt the checkpoint, or a file that was written with --for-training."
+            )
+            return model
+        return _as_stored(model, for_training)
     from harness.sources.basis import all_claims
     from harness.sources.read import read_source
     from harness.sources.request import SourceRequest
 
     source = read_source(SourceRequest(path, may_add_layers=may_add_layers, **reading), net)
     source.require_agreement()
-    params = {
-        x.index: Params(stored(x, source.params[x.index], least_variance=TRAINABLE_VARIANCE))
-        for x in source.net.weighted
-    }
     notes = source.notes + [f"Assumed: {line}" for line in claim_lines(all_claims(source))]
-    return _Model(source.net, params, source.names, notes, source.letterboxed)
+    model = _Model(source.net, source.params, source.names, notes, source.letterboxed)
+    return _as_stored(model, for_training)
+
+
+def _as_stored(model: _Model, for_training: bool) -> _Model:
+    from harness.verify.kernel_scale import at_training_scale
+
+    params, notes = (
+        at_training_scale(model.net, model.params) if for_training else (model.params, [])
+    )
+    arrays = {index: Params(stored(model.net.layers[index], own)) for index, own in params.items()}
+    return replace(model, params=arrays, notes=model.notes + notes)
 
 
 def _old_names(

@@ -15,7 +15,7 @@ from harness.forks.portability import portability
 from harness.formats.fit import read_params
 from harness.formats.network import Network, read_network
 from harness.formats.outputs import checkpoint_output, guard, weights_output
-from harness.formats.params import Params, stored
+from harness.formats.params import Params, scaled_back, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile, write_weights
 from harness.pipeline.deployment import plan_deployment
@@ -60,6 +60,7 @@ def convert(
     std: ArrayLike | None = None,
     bgr: bool | None = None,
     verbatim: bool = False,
+    for_training: bool = False,
     untrained: bool = False,
 ) -> Conversion:
     """Turn a checkpoint or a model into .weights, or .weights into a checkpoint. No engine runs.
@@ -69,6 +70,7 @@ def convert(
         cfg: The network's cfg.
         output: A .weights file or, on the way back, a .pth or .safetensors file.
         template: On the way back, a checkpoint whose key names and other entries are kept.
+        for_training: Keep the kernels' scale, and write a cfg that darknet can train.
 
     These are as for `check`: `names`, `mapping`, `model`, `code`, `entry`, `bn_eps`, `trust_cfg`,
     `mean`, `std`, `bgr`, `verbatim` and `untrained`.
@@ -94,7 +96,7 @@ def convert(
     if source and is_way_back:
         inapplicable("a checkpoint is written without them", names=names)
         guard([checkpoint_output(output)], inputs)
-        return _to_checkpoint(source, read_network(cfg), output, request, verbatim)
+        return _to_checkpoint(source, read_network(cfg), output, request, verbatim, for_training)
     inapplicable("it is for the way back from .weights", template=template)
     guard([weights_output(output)], inputs)
     return _to_weights(
@@ -106,6 +108,7 @@ def convert(
             names=names,
             output=Path(output),
             verbatim=verbatim,
+            for_training=for_training,
             untrained=untrained,
         )
     )
@@ -136,23 +139,31 @@ def _to_weights(request: Request) -> Conversion:
         lambda file: write_weights(file, net.weighted, source.params, verbatim),
         size=len(HEADER) + 4 * net.floats,
     )
+    usage = deployment.usage.notes(found.forks) if deployment.usage else []
     return Conversion(
         output=bundle.weights,
         cfg=Path(net.file),
         layers=list(source.params),
         runs_on=found.runs_on,
         audit=source.audit,
-        notes=notes + found.notes,
+        notes=notes + found.notes + usage,
         assumed=assumed(all_claims(source, claims)),
     )
 
 
 def _to_checkpoint(
-    weights: StrPath, net: Network, output: StrPath, request: SourceRequest, verbatim: bool
+    weights: StrPath,
+    net: Network,
+    output: StrPath,
+    request: SourceRequest,
+    verbatim: bool,
+    for_training: bool,
 ) -> Conversion:
     from harness.api.back import write_checkpoint
 
     params = read_params(WeightsFile(weights), net, partial=True)
+    if for_training:
+        params = {index: scaled_back(own) for index, own in params.items()}
     notes = write_checkpoint(net, params, output, request, verbatim) + left_out(net, params)
     runs_on = portability(net).runs_on
     return Conversion(Path(output), Path(net.file), list(params), runs_on, "not-needed", notes)

@@ -58,6 +58,7 @@ def export(
     scale_xy: float | None = None,
     softmax: bool | None = None,
     raw: bool = False,
+    for_training: bool = False,
     names: StrPath | None = None,
     validate: bool = True,
     model: ModelSource | None = None,
@@ -92,14 +93,17 @@ def export(
         checkpoint: A whole pickled model, the weights for `model`, or a .weights file.
         cfg: The cfg of that .weights file. The pair is then written again, for `target`.
         size: The input's width and height. Default: what the model was trained at.
-        output: The stem of the files: `output`.cfg, .weights and, if they are known, .names.
+        output: The stem of the files: `output`.cfg, .weights and, where they apply, .names
+            and .data.
         channels: The input's channels. Default: what its first convolution takes.
         target: The fork to write for: pjreddie, alexeyab, hank or opencv. Default: most of them.
         anchors: Widths and heights in pixels, as in a cfg.
         masks: For each head in the model's order, the numbers of its anchors.
         decode: How raw heads become boxes: v3 or v5.
         scale_xy: The heads' scale_x_y.
-        softmax: Whether the class scores of raw branches are a softmax, or else sigmoids.
+        softmax: Whether a classifier ends in [softmax]. Default: if it has class names, or is for
+            training. For a detector's raw branches, whether class scores are a softmax.
+        for_training: Write files that darknet trains as it would a plain copy.
         raw: Write the last convolutions as outputs, for your own code to decode.
         names: A file of class names. Default: the model's own.
         validate: Run the files in an engine before keeping them.
@@ -131,9 +135,11 @@ def export(
             inapplicable("no engine runs with --no-validate", picture=picture, **engine_options)
         if checkpoint:
             inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
+        model_option = None
         if cfg:
             inapplicable("--cfg describes the model", model=model, code=code, entry=entry)
             model = _whole_pair(cfg, checkpoint)
+            model_option = f"harness:load({str(cfg)!r}, {str(checkpoint)!r})"
             checkpoint = None
             size = size or model.net.shape[:0:-1]
         request = Request(
@@ -161,6 +167,8 @@ def export(
                     softmax=softmax,
                     raw=raw,
                 ),
+                for_training=for_training,
+                model_option=model_option,
             ),
             engine=settle(engine_options) if validate else None,
             reports=reports,
@@ -168,6 +176,7 @@ def export(
             names=names,
             output=weights,
             target=named_fork(target),
+            for_training=for_training,
             untrained=untrained,
             tolerance=tolerance,
         )

@@ -1,7 +1,7 @@
 """`load` and `save`: darknet's files as a trainable module, and that module as files again."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +13,21 @@ from harness.console import listed, say
 from harness.errors import BadInput
 from harness.facts import Basis
 from harness.files import StrPath, with_suffixes
-from harness.forks.deploying import as_we_write_it
-from harness.forks.known import HANK
-from harness.forks.support import able_forks
+from harness.forks.deploying import as_we_write_it, renamed, training_readers
+from harness.forks.portability import portability
+from harness.forks.usage import with_usage
 from harness.formats.bundle import whole_model
 from harness.formats.fit import read_params
 from harness.formats.names import find_names
 from harness.formats.network import Network, read_network
-from harness.formats.params import Params, flaw, initial
+from harness.formats.params import Params, flaw, initial, scaled_back
+from harness.formats.training import helper_layers, with_training_cfg
 from harness.formats.weights import WeightsFile, write_weights
 from harness.reference.module import Darknet
 from harness.reference.read_back import USE_EXPORT, current_params, fitted_network
 from harness.tracing.model import Model, open_module
 from harness.tracing.record import run
+from harness.verify.kernel_scale import at_training_scale
 
 _ROUNDING = 1e-4  # of an output's largest value. Both sides run the same code on the same arrays
 
@@ -35,16 +37,26 @@ class Saved:
     cfg: Path
     weights: Path
     names: Path | None  # None if the module knows none
+    notes: list[str] = field(default_factory=list)  # for training: what changed, and the commands
 
 
 @public
-def load(cfg: StrPath, weights: StrPath | None = None, *, names: StrPath | None = None) -> Darknet:
+def load(
+    cfg: StrPath,
+    weights: StrPath | None = None,
+    *,
+    names: StrPath | None = None,
+    for_training: bool = False,
+) -> Darknet:
     """A trainable module, in eval mode. What a partial file lacks starts afresh.
+
+    The helper layers of an exported cfg are frozen.
 
     Args:
         cfg: The network's cfg, which gives the module its anchors too.
         weights: Its .weights file. Default: initialise every layer.
         names: A file of class names. Default: the one that is named as the cfg.
+        for_training: Scale down the kernels that were scaled up for inference, or they hardly move.
     """
     net = read_network(cfg)
     found = read_params(WeightsFile(weights), net, partial=True) if weights else {}
@@ -52,8 +64,12 @@ def load(cfg: StrPath, weights: StrPath | None = None, *, names: StrPath | None 
         warnings.warn(f"{weights}: {note} They are initialised.", stacklevel=3)
     # Copies, so that the module outlives the file.
     params = {i: Params({name: a.copy() for name, a in p.arrays.items()}) for i, p in found.items()}
+    if for_training:
+        params = {index: scaled_back(own) for index, own in params.items()}
     rng = np.random.default_rng(0)
     module = Darknet(net, {x.index: params.get(x.index) or initial(x, rng) for x in net.weighted})
+    for index in helper_layers(net) & found.keys():
+        module.layers[index].requires_grad_(False)
     module.names = _class_names(net, names)
     module.files = [Path(path).absolute() for path in (cfg, weights) if path]
     return module
@@ -83,7 +99,9 @@ def _class_names(net: Network, given: StrPath | None) -> list[str]:
 
 
 @public
-def save(model: nn.Module, output: StrPath, *, verbatim: bool = False) -> Saved:
+def save(
+    model: nn.Module, output: StrPath, *, verbatim: bool = False, for_training: bool = False
+) -> Saved:
     """Write a module from `load` as `output`.weights, .cfg and, if it knows them, .names.
 
     The cfg is the one that was loaded, with the channels, filters and classes that the module has
@@ -93,6 +111,7 @@ def save(model: nn.Module, output: StrPath, *, verbatim: bool = False) -> Saved:
         model: What `load` returned, after any training or surgery.
         output: The stem of the files.
         verbatim: Copy the tensors untouched, as for `convert`.
+        for_training: Write files that darknet can train, as for `convert`.
     """
     cfg, weights, names = with_suffixes(output, ".cfg", ".weights", ".names")
     module = open_module(model)
@@ -111,13 +130,22 @@ def save(model: nn.Module, output: StrPath, *, verbatim: bool = False) -> Saved:
             f"Expected {net.classes} class names in the module's `names`, found {len(labels)}. "
             "Assign the right ones, or an empty list."
         )
-    # hank-ai's parser stops at keys that the others train with, so those stay.
-    readers = [fork for fork in able_forks(net) if fork != HANK]
-    text = as_we_write_it(net, readers, labels=labels).text
-    bundle = whole_model(weights, text, None, labels)
+    notes: list[str] = []
+    if for_training:
+        net, params, notes = with_training_cfg(net, params, helper_layers(net))
+    if for_training and not verbatim:
+        params, scale_notes = at_training_scale(net, params)
+        notes += scale_notes
+    net = renamed(as_we_write_it(net, training_readers(net), labels=labels), str(cfg))
+    bundle = whole_model(weights, net.text, None, labels)
+    if for_training:
+        bundle, usage = with_usage(
+            bundle, net, labels, names if labels else None, for_training=True
+        )
+        notes += usage.notes(portability(net).forks) if usage else []
     bundle.guard(module.files)
     bundle.write(lambda file: write_weights(file, net.weighted, params, verbatim))
-    return Saved(cfg, weights, names if labels else None)
+    return Saved(cfg, weights, names if labels else None, notes)
 
 
 def _require_same_function(module: Darknet, rebuilt: Darknet) -> None:

@@ -85,6 +85,7 @@ def check(**options: Any) -> int:
     "-o", "--output", required=True, help="A .weights file; on the way back, .pth or .safetensors."
 )
 @o.VERBATIM
+@o.FOR_TRAINING
 @o.path("--template", help="On the way back, keep this checkpoint's key names and other entries.")
 @o.NAMES
 @o.SOURCE
@@ -103,6 +104,7 @@ def convert(**options: Any) -> int:
 @click.option("--channels", type=int, help="The input's channels. Default: the model's.")
 @o.STEM
 @o.TARGET
+@o.FOR_TRAINING
 @o.MODEL
 @o.UNTRAINED
 @click.option("--anchors", type=o.numbers, metavar="W,H,...", help="In pixels, as in a cfg.")
@@ -111,7 +113,11 @@ def convert(**options: Any) -> int:
 )
 @click.option("--decode", type=o.choice("v3", "v5"), help="How raw heads become boxes.")
 @click.option("--scale-xy", type=float, help="The heads' scale_x_y.")
-@click.option("--softmax/--no-softmax", default=None, help="Whether class scores are a softmax.")
+@click.option(
+    "--softmax/--no-softmax",
+    default=None,
+    help="Whether class scores are a softmax. Default: if a classifier has names.",
+)
 @click.option("--raw", is_flag=True, help="End at the last convolutions, for your code to decode.")
 @o.NAMES
 @click.option("--validate/--no-validate", default=True, help="Run the export in an engine.")
@@ -154,6 +160,7 @@ def export(**options: Any) -> int:
 @o.path("--into", help="Put them into this other cfg, at the same indices.")
 @o.path("--rest", help="Take the other layers from here. Default: initialise them.")
 @click.option("--target", type=o.choice(*o.FORKS[:3]), help="The fork that will train the files.")
+@o.FOR_TRAINING
 @click.option("--seed", type=int, help="For all that is random. Default: 0.")
 @o.SOURCE
 def adapt(**options: Any) -> int:

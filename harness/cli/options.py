@@ -70,6 +70,11 @@ NAMES = path(
 VERBATIM = flag(
     "--verbatim", "Copy the tensors untouched, whatever darknet's batch norm makes of them."
 )
+FOR_TRAINING = click.option(
+    "--for-training/--no-for-training",
+    default=None,
+    help="Write files that darknet can train. Default: only for adapt.",
+)
 UNTRAINED = flag("--untrained", "Write a model's weights even if they are freshly initialised.")
 FORKS = ("pjreddie", "alexeyab", "hank", "opencv")
 TARGET = click.option("--target", type=choice(*FORKS), help="The fork to write for.")

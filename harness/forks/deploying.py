@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.forks.fork import Fork
+from harness.forks.known import HANK
 from harness.forks.support import able_forks
 from harness.forks.text import cfg_objections
 from harness.forks.tidy import tidied
@@ -33,6 +34,11 @@ def as_we_write_it(
     return parse_network(signed(text, dump_names(labels)), net.file)
 
 
+def training_readers(net: Network, target: Fork | None = None) -> list[Fork]:
+    """hank-ai's parser stops at keys that the others train with, so they go only if it is named."""
+    return [target] if target else [fork for fork in able_forks(net) if fork != HANK]
+
+
 def renamed(net: Network, file: str) -> Network:
     """The same network, for messages that point into another file."""
     return replace(net, file=file, layers=[replace(layer, file=file) for layer in net.layers])
@@ -40,13 +46,15 @@ def renamed(net: Network, file: str) -> Network:
 
 def second_cfg_note(users: Network, converted: Network, path: str | None) -> str:
     """Why weights come with a cfg of ours, at `path`, although the user gave one."""
-    if converted is not users:
+    if len(converted.weighted) != len(users.weighted):
         instead = (
             f"Deploy them with {path}" if path else "With -o, a cfg that has it is written too"
         )
         return (
             f"The weights need a layer that {users.file} lacks, so they do NOT fit it. {instead}."
         )
+    if converted is not users:
+        return f"Use the weights with {path}, which has the changes for training."
     objections = (found for fork in able_forks(users) for found in cfg_objections(users, fork))
     if not (obstacle := next(objections, None)):
         return f"Deploy the weights with {path}, which has letter_box=1, as in training."

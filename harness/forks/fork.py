@@ -59,6 +59,10 @@ class Fork:
     score_floors: Mapping[str, float] = field(default_factory=dict, compare=False)
     activates_by_kind: bool = True  # some activations work only on some kinds of layer
     unfolds_pointwise: bool = False  # or a 1×1 kernel reads its input as it lies
+    pointwise_overwrites_gradient: bool = False  # of its input, in backward_convolutional_layer
+    cpu_trains_by_kind: bool = False  # network.c skips the kinds that never set `train`
+    trains_square_classifiers: bool = False  # and no others: it crops images to the width
+    stops_without_glyphs: bool = False  # `detector test` reads data/labels/*.png
     writes_json: bool = False  # from `detector test -out`
     permutes_region: bool = False  # keeps a region layer's output in another order, half activated
 

@@ -136,6 +136,9 @@ ORIGINAL: Fork = Fork(
     always_letterboxes=True,
     reads_huge_versions=True,
     command_line=command_lines.original,
+    pointwise_overwrites_gradient=True,
+    stops_without_glyphs=True,
+    trains_square_classifiers=True,
     dialect=darknet.ORIGINAL,
     names_reader=NamesReader(keeps_cr=True, draws_glyphs=True),
 )
@@ -147,6 +150,7 @@ ALEXEYAB = Fork(
     lowest_printed_score=_JSON_FLOOR,
     crops_for_classifiers=True,
     command_line=command_lines.alexeyab,
+    cpu_trains_by_kind=True,
     dialect=darknet.ALEXEYAB,
     names_reader=NamesReader(draws_glyphs=True),
     build=Build(
@@ -161,6 +165,7 @@ HANK = Fork(
     _hank,
     reads_partial_weights=False,
     command_line=command_lines.hank,
+    cpu_trains_by_kind=True,
     has_nms_kind=True,
     lowest_printed_score=_JSON_FLOOR,
     dialect=hank.DIALECT,

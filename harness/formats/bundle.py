@@ -19,6 +19,7 @@ class Bundle:
     cfg: tuple[Path, str] | None = None  # where to write, and what
     names: tuple[Path, bytes] | None = None
     stale: Path | None = None  # a cfg that we wrote for the weights that are being replaced
+    extras: tuple[tuple[Output, bytes], ...] = ()  # what darknet's commands need besides
 
     @property
     def outputs(self) -> list[Output]:
@@ -27,7 +28,7 @@ class Bundle:
             outputs.append(cfg_output(*self.cfg))
         if self.names:
             outputs.append(names_output(*self.names))
-        return outputs
+        return outputs + [output for output, _ in self.extras]
 
     def guard(self, inputs: Iterable[StrPath | None]) -> None:
         guard(self.outputs, inputs)
@@ -40,6 +41,7 @@ class Bundle:
                 files.append((self.cfg[0], cfg.encode(self.cfg[1])))
             if self.names:
                 files.append(self.names)
+            files += [(output.path, data) for output, data in self.extras]
             for path, data in files:
                 file = stack.enter_context(atomic(path))
                 file.write(data)

@@ -1,7 +1,7 @@
 """A layer's tensors as PyTorch means them, and the arrays that darknet must be given for them."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,9 +12,8 @@ DARKNET_EPS = 1e-5  # every darknet but the original on the CPU, which divides b
 OPENCV_EPS = 1e-6
 # From this variance on, what any fork adds to it or to its root is below float32's rounding.
 EXACT_VARIANCE = 4096.0
-# Leaves gains off by up to 5e-6, but kernels 64 times smaller, and so quicker to train.
-TRAINABLE_VARIANCE = 1.0
-_MIDDLE_EPS = 6e-6  # near a variance of 1, the forks' formulas add from 1e-6 to 1e-5 to it
+_SCALED_VARIANCE = EXACT_VARIANCE - 1  # the least that `_portable` writes by default
+MIDDLE_EPS = 6e-6  # near a variance of 1, the forks' formulas add from 1e-6 to 1e-5 to it
 # Our name for each tensor of PyTorch's modules, in their order.
 KERNEL_TENSORS = {"weight": "kernel", "bias": "bias"}
 NORM_TENSORS = {
@@ -32,6 +31,7 @@ class Params:
     arrays: Arrays
     eps: float = DARKNET_EPS
     keys: dict[str, str] = field(default_factory=dict)  # each array's name in the checkpoint
+    least_variance: float = EXACT_VARIANCE  # that a file gets. It is lower in one for training
 
     @property
     def key(self) -> str:
@@ -61,9 +61,7 @@ def per_filter(values: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     return values.reshape(-1, *[1] * (kernel.ndim - 1))
 
 
-def stored(
-    layer: Layer, params: Params, verbatim: bool = False, least_variance: float = EXACT_VARIANCE
-) -> Arrays:
+def stored(layer: Layer, params: Params, verbatim: bool = False) -> Arrays:
     """The layer's arrays in file order. Unless `verbatim`, filters are scaled as in `_portable`."""
     a = dict(params.arrays)
     eps = params.eps
@@ -77,7 +75,7 @@ def stored(
         elif "bias" in a:
             a["mean"] = a["mean"] - a.pop("bias")
         if not verbatim:
-            a |= _portable(a, eps, least_variance)
+            a |= _portable(a, eps, params.least_variance)
     elif "bias" in layer.arrays and "bias" not in a:
         a["bias"] = np.zeros(layer.arrays["bias"], np.float32)
     return {
@@ -101,8 +99,34 @@ def _portable(a: Arrays, eps: float, least_variance: float) -> Arrays:
     return {
         "kernel": kernel,
         "mean": a["mean"] * scale,
-        "variance": variance * scale**2 - _MIDDLE_EPS,
+        "variance": variance * scale**2 - MIDDLE_EPS,
     }
+
+
+def is_scaled_up(params: Params) -> bool:
+    """Whether these are a file's arrays as `_portable` makes them by default."""
+    if not params.normalised or "kernel" not in params.arrays:
+        return False
+    return bool(params.arrays["variance"].min() >= _SCALED_VARIANCE)
+
+
+def scaled_back(params: Params) -> Params:
+    """The same function with kernels that train: one that is k times larger moves k² times less.
+
+    The file does not hold the old scale. So each filter gets a norm near 1, as new ones have.
+    """
+    if not is_scaled_up(params):
+        return params
+    a = params.arrays
+    variance = a["variance"].astype(np.float64) + params.eps
+    norms = np.linalg.norm(a["kernel"].reshape(len(variance), -1), axis=1)
+    halvings = np.round(np.log2(norms.clip(1)))
+    most_halvings = np.floor(np.log2(variance / (2 * params.eps)) / 2)  # it must stay above eps
+    scale = np.exp2(-np.minimum(halvings, most_halvings)).astype(np.float32)
+    scaled: Arrays = {name: a[name] * scale for name in ("mean", "bias") if name in a}
+    scaled["kernel"] = a["kernel"] * per_filter(scale, a["kernel"])
+    scaled["variance"] = (variance * scale**2 - params.eps).astype(np.float32)
+    return replace(params, arrays=a | scaled)
 
 
 def as_original_cpu(params: Params) -> Params:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from harness.causes import Cause, Difference
 from harness.engines.job import Description
-from harness.forks.deploying import as_we_write_it, is_tidy
+from harness.forks.deploying import as_we_write_it, is_tidy, renamed, training_readers
 from harness.forks.fork import Fork
 from harness.forks.known import FORKS
 from harness.forks.portability import Portability
 from harness.forks.support import able_forks
+from harness.forks.usage import Usage, with_usage
 from harness.formats.bundle import Bundle, beside_users_cfg, deploy_cfg_path, whole_model
 from harness.formats.network import Network
 from harness.pipeline.reference import Reference
@@ -24,14 +25,31 @@ class Deployment:
     cfg_path: str  # where the user has that text
     names: tuple[str, bytes] | None  # the names file's path and bytes
     bundle: Bundle | None  # what is written after a pass
+    usage: Usage | None = None  # how darknet runs what is written
 
 
 def plan_deployment(request: Request, reference: Reference) -> Deployment:
+    planned = _model_files(request, reference)
+    if not planned.bundle or (reference.users_net and not request.for_training):
+        return planned
+    bundle, usage = with_usage(
+        planned.bundle,
+        renamed(planned.net, planned.cfg_path),
+        reference.names.labels,
+        planned.names[0] if planned.names else None,
+        for_training=request.for_training,
+        images=request.images,
+    )
+    return replace(planned, bundle=bundle, usage=usage)
+
+
+def _model_files(request: Request, reference: Reference) -> Deployment:
     net, users_net, output = reference.source.net, reference.users_net, request.output
     names, letterboxed = reference.names.deployed, reference.source.letterboxed
+    readers = training_readers(net, request.target) if request.for_training else None
     if not users_net:
         assert output
-        net = as_we_write_it(net, letterboxed=letterboxed, labels=reference.names.labels)
+        net = as_we_write_it(net, readers, letterboxed, reference.names.labels)
         bundle = whole_model(output, net.text, reference.names, reference.names.labels)
         if bundle.names:
             names = str(bundle.names[0]), bundle.names[1]
@@ -40,7 +58,7 @@ def plan_deployment(request: Request, reference: Reference) -> Deployment:
         return Deployment(net, net.file, names, None)
     if net is users_net and output and is_tidy(net, letterboxed):
         return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
-    net = as_we_write_it(net, letterboxed=letterboxed)
+    net = as_we_write_it(net, readers, letterboxed)
     if not output:
         return Deployment(net, NOT_KEPT, names, None)
     bundle = beside_users_cfg(output, users_net.file, net.text)

@@ -15,6 +15,7 @@ from harness.forks.known import ORIGINAL
 from harness.forks.portability import Portability, portability
 from harness.formats import cfg
 from harness.formats.network import Network
+from harness.pipeline.check_command import how_to_check
 from harness.pipeline.deployment import NOT_KEPT, Deployment
 from harness.pipeline.fit import fit_claim
 from harness.pipeline.reference import Reference
@@ -131,11 +132,12 @@ class Findings:
         if self.portability:
             notes += self.portability.caveats
         notes += self.notes
+        if self.portability and deployment.usage:
+            notes += deployment.usage.notes(self.portability.forks)
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "
-                "`darknet-harness check` with the same checkpoint, --model or --code, and input "
-                f"options, --cfg {deployment.cfg_path} and --weights {self.request.output}."
+                f"{how_to_check(self.request, deployment)}"
             )
         elif reference.users_net and deployment.net is not reference.users_net:
             path = deployment.cfg_path if deployment.bundle else None

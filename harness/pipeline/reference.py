@@ -8,7 +8,9 @@ from harness.formats.fit import misfit
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network, read_network
 from harness.formats.weights import WeightsFile
+from harness.pipeline.classifier import end_classifier
 from harness.pipeline.request import Request
+from harness.pipeline.training import prepare_for_training
 from harness.sources.class_repair import unrepaired_classes
 from harness.sources.drafted import Draft, draft_source
 from harness.sources.read import read_source
@@ -48,6 +50,10 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
     names = find_names(source.net, request.names, source.names, look_beside=net is not None)
     if names.conflict and not wanted.trust_cfg:
         source.differences.append(names.conflict)
+    if isinstance(request.cfg, Draft):
+        end_classifier(source, request.cfg.heads.softmax, names.labels, request.for_training)
+    if request.for_training and not source.differences:
+        prepare_for_training(source, request)
     return Reference(source, names, net, file)
 
 

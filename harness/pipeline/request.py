@@ -29,6 +29,7 @@ class Request:
     output: Path | None = None  # where converted weights are kept
     target: Fork | None = None
     verbatim: bool = False
+    for_training: bool = False
     untrained: bool = False
     fit: str | None = None
     threshold: float | None = None

@@ -8,6 +8,7 @@ from harness.errors import BadInput
 from harness.formats.editing import title
 from harness.formats.layer import Shape, dims
 from harness.formats.network import Network
+from harness.formats.training import INFERENCE_TITLE
 from harness.sources.exported import with_record
 from harness.sources.input_shape import Size, input_shape
 from harness.sources.module import from_model, open_model, requested_checkpoint
@@ -16,7 +17,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.swish_floors import endangered_swishes
 from harness.tracing.emit import Written, write_cfg, write_for
-from harness.tracing.endings import INFERENCE_TITLE, Ending
+from harness.tracing.endings import Ending
 from harness.tracing.head_options import HeadOptions
 from harness.tracing.loaded import with_cfg_settings
 from harness.tracing.model import Model
@@ -34,6 +35,8 @@ class Draft:
     channels: int | None = None
     target: str | None = None
     heads: HeadOptions = field(default_factory=HeadOptions)
+    for_training: bool = False
+    model_option: str | None = None  # the --model that builds a module which we opened ourselves
 
 
 def draft_source(request: SourceRequest, draft: Draft) -> Source:
@@ -61,7 +64,7 @@ def _drafted(
         net = with_cfg_settings(written.net, model.module)
         return from_model(model, checkpoint, net, traced, settled.evidence)
 
-    written = write_for(draft.target, traced, ending, draft.file)
+    written = write_for(draft.target, traced, ending, draft.file, draft.for_training)
     source = bound(written)
     if needs_workarounds(draft.target) and (floored := endangered_swishes(source, request.images)):
         source = bound(write_cfg(traced, ending, written.style.with_floors(floored), draft.file))

@@ -1,7 +1,8 @@
 """Write a traced model as a cfg, for the fork that is asked for or else for as many as possible."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from harness.causes import Difference
@@ -36,17 +37,22 @@ class Written:
 
 
 def write_cfg(trace: Trace, ending: Ending, style: Style, file: str) -> Written:
-    writer = _Writer(style.nodes(trace, ending.ends, ending.decodings), ending)
+    writer = _Writer(style.nodes(trace, ending.ends, ending.decodings), ending, style)
     return Written(parse_network(cfg.dump(writer.sections), file), style, writer.origins)
 
 
-def write_for(target: str | None, trace: Trace, ending: Ending, file: str) -> Written:
+def write_for(
+    target: str | None, trace: Trace, ending: Ending, file: str, for_training: bool = False
+) -> Written:
     """Without a target, the draft that the original runs, or else the one that most forks do."""
     workarounds = Workarounds(pads_pools=needs_workarounds(target))
 
     @cache
     def draft(fork: str) -> Written:
-        return write_cfg(trace, ending, Style.for_fork(fork, workarounds), file)
+        style = Style.for_fork(fork, workarounds)
+        if for_training and FORKS[fork].pointwise_overwrites_gradient:
+            style = replace(style, keeps_gradients=True)
+        return write_cfg(trace, ending, style, file)
 
     if target and not draft(target).problems:
         return draft(target)
@@ -69,8 +75,10 @@ def _merit(written: Written) -> tuple[int, ...]:
 
 
 class _Writer:
-    def __init__(self, ends: list[Node], ending: Ending) -> None:
+    def __init__(self, ends: list[Node], ending: Ending, style: Style) -> None:
         image, *nodes = in_order(ends)
+        self.style = style
+        self.readers = Counter(source for node in nodes for source in node.sources)
         c, h, w = image.shape
         size = {"batch": 1, "subdivisions": 1, "width": w, "height": h, "channels": c}
         self.sections = [
@@ -79,7 +87,7 @@ class _Writer:
         self.origins: list[Op] = []
         self.index = {image: IMAGE}
         # No layer can name the image, so give it a layer of its own if it is needed twice.
-        if sum(node.sources.count(image) for node in nodes) != 1 or nodes[0].kind == "route":
+        if self.readers[image] != 1 or nodes[0].kind == "route":
             self.add("maxpool", {"size": 1, "stride": 1}, image.origin, "a copy of the image")
             self.index[image] = 0
         for node in nodes:
@@ -101,11 +109,17 @@ class _Writer:
         self.sections.append(cfg.Section(kind, {k: spell(v) for k, v in values.items()}, title))
         self.origins.append(origin)
 
+    def needs_own_input(self, node: Node) -> bool:
+        """A route adds its gradient to those of the input's other readers."""
+        is_pointwise = node.kind == "convolutional" and node.options["size"] == 1
+        return self.style.keeps_gradients and is_pointwise and self.readers[node.sources[0]] > 1
+
     def write(self, node: Node) -> None:
         sources = [self.index[source] for source in node.sources]
         if node.kind in ("shortcut", "sam"):
             sources.sort(reverse=True)
-        if node.kind != "route" and sources[0] != len(self.origins) - 1:
+        is_elsewhere = node.kind != "route" and sources[0] != len(self.origins) - 1
+        if is_elsewhere or self.needs_own_input(node):
             self.add("route", {"layers": sources[0]}, node.origin, "")
         values = dict(_values(node))
         if node.kind == "route":

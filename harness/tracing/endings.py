@@ -7,12 +7,11 @@ import numpy as np
 from harness.errors import BadInput
 from harness.facts import Claim
 from harness.formats.decoding import Decoding
+from harness.formats.training import INFERENCE_TITLE
 from harness.tracing.evidence import BoxEvidence
 from harness.tracing.head_layers import adds_layers, is_expressible
 from harness.tracing.outputs import RAW_TITLE
 from harness.tracing.record import Value
-
-INFERENCE_TITLE = "For inference only. Training would destroy the layers that decode the boxes."
 
 
 @dataclass

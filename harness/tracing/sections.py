@@ -67,9 +67,9 @@ def _plain_ending(trace: Trace, convolutions: list[Value], options: HeadOptions)
         )
     if not ends:
         raise BadInput("The model returns nothing that it computed from its input. Check forward.")
-    if options.decode or options.scale_xy or options.softmax is not None:
+    if options.decode or options.scale_xy:
         raise BadInput(
-            "--decode, --scale-xy and --softmax are for a YOLO, and the model has no anchors. "
+            "--decode and --scale-xy are for a YOLO, and the model has no anchors. "
             "Pass --anchors, or leave them out."
         )
     settled = Settled(Ending(ends))

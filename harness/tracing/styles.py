@@ -18,6 +18,7 @@ class Style:
     fork: str | None  # whose gaps are written around; None to follow the model layer by layer
     literal: bool  # as for `lower`
     workarounds: Workarounds = field(default_factory=Workarounds)
+    keeps_gradients: bool = False  # see `forks.training.overwritten_gradients`
 
     @classmethod
     def for_fork(cls, fork: str, workarounds: Workarounds) -> "Style":

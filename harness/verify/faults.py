@@ -11,7 +11,7 @@ from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.formats.params import Arrays, Params, as_original_cpu, stored
+from harness.formats.params import DARKNET_EPS, MIDDLE_EPS, Arrays, Params, as_original_cpu, stored
 from harness.formats.weights import WeightsFile
 
 
@@ -42,7 +42,8 @@ def wrong_filters(layer: Layer, found: Arrays, params: Params) -> np.ndarray:
     wanted = _rows(params, count)
     size = np.abs(wanted).max(1, keepdims=True)
     wrong = np.ones(len(wanted), bool)
-    for meaning in (Params(found, params.eps), Params(found), as_original_cpu(Params(found))):
+    meanings = [Params(found, eps) for eps in (params.eps, DARKNET_EPS, MIDDLE_EPS)]
+    for meaning in (*meanings, as_original_cpu(Params(found))):
         wrong &= ~(np.abs(_rows(meaning, count) - wanted) <= 1e-4 * size + 1e-7 * size.max()).all(1)
     return np.flatnonzero(wrong)
 

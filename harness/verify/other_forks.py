@@ -47,12 +47,12 @@ def add_norm_faults(
     `proven` is a fork whose CPU code has just run these arrays, and so needs no prediction.
     """
     forks = [fork for fork in found.forks if fork != proven]
-    for fork, fault in _norm_faults(net, written, meant, forks, tolerance).items():
+    for fork, fault in norm_faults(net, written, meant, forks, tolerance).items():
         found.obstacles[fork].append(fault)
 
 
 @torch.no_grad()
-def _norm_faults(
+def norm_faults(
     net: Network,
     written: Mapping[int, Params],
     meant: Mapping[int, Params],

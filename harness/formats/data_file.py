@@ -1,0 +1,99 @@
+"""The .data file, which tells darknet's commands where the class names and the images are."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.files import StrPath
+from harness.formats import cfg, signature
+from harness.formats.names import dump_names
+from harness.formats.network import Network
+from harness.formats.outputs import Output
+
+_TOP = 5  # classes that `classifier predict` prints. The original crashes on more than there are
+# option_list.c:read_data_cfg deletes blanks, also inside a path. To hank-ai's, # starts a comment.
+_UNREADABLE = re.compile(r"[\s#]")
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    folder: Path  # that darknet must run in, since the file's paths start there
+    train_list: Path
+    backup: Path
+    labels: list[str]  # numbered, if no names are known
+    files: tuple[tuple[Output, bytes], ...]  # what to write. Nothing, if the user has their own
+
+    def from_folder(self, path: StrPath) -> str:
+        return os.fspath(path) if self.folder == Path() else os.path.relpath(path, self.folder)
+
+
+def plan_data_file(
+    weights: Path, net: Network, labels: Sequence[str], names_file: StrPath | None
+) -> DataFile:
+    whole_stem = weights.name.removesuffix(".weights")
+    stem = _UNREADABLE.sub("_", whole_stem)
+    folder = weights.parent if _UNREADABLE.search(str(weights.parent)) else Path()
+    planned = DataFile(
+        path=weights.with_name(f"{whole_stem}.data"),
+        folder=folder,
+        train_list=weights.with_name(f"{stem}.train.txt"),
+        backup=weights.with_name(f"{stem}.backup"),  # beside the weights, training replaces them
+        labels=list(labels) or _numbered(net.classes),
+        files=(),
+    )
+    if planned.path.exists() and not _is_ours(planned.path):
+        return planned
+    files = []
+    copy = b""
+    if not names_file or _UNREADABLE.search(planned.from_folder(names_file)):
+        # Not a .names file, or numbers would later pass for the model's own names.
+        names_file = weights.with_name(f"{stem}.labels")
+        copy = dump_names(planned.labels)
+        files.append((_labels_output(names_file, copy, planned.path), copy))
+    text = signature.signed(_text(planned, net, planned.from_folder(names_file)), copy)
+    files.append((Output(planned.path, "a .data file as we wrote it", _is_ours), cfg.encode(text)))
+    return replace(planned, files=tuple(files))
+
+
+def stated_classes(path: Path) -> str:
+    """The number of classes in a user's own file. Empty if it has none."""
+    found = re.search(r"^\s*classes\s*=\s*(\d+)", _read(path), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def _text(planned: DataFile, net: Network, names: str) -> str:
+    values = {"classes": str(net.classes), "names": names}
+    if not net.heads:
+        values |= {"labels": names, "top": str(min(_TOP, net.classes))}
+    values["train"] = planned.from_folder(planned.train_list)
+    values["backup"] = planned.from_folder(planned.backup)
+    return "".join(f"{key}={value}\n" for key, value in values.items())
+
+
+def _numbered(count: int) -> list[str]:
+    """All of one length, since training looks for each name anywhere in an image's path."""
+    digits = len(str(count - 1))
+    return [f"class{number:0{digits}}" for number in range(count)]
+
+
+def _is_ours(path: Path) -> bool:
+    return signature.is_ours(_read(path))
+
+
+def _read(path: Path) -> str:
+    """Empty for what cannot be a .data file. Other programs use that suffix for large ones."""
+    is_small_file = path.is_file() and path.stat().st_size <= cfg.MAX_BYTES
+    return cfg.read_text(path) if is_small_file else ""
+
+
+def _labels_output(path: Path, labels: bytes, data_file: Path) -> Output:
+    def may_replace(old: Path) -> bool:
+        found = old.read_bytes()
+        if found == labels:
+            return True
+        return signature.covers_names(_read(data_file), found)
+
+    return Output(path, "this model's class names", may_replace)

@@ -1,0 +1,130 @@
+"""A cfg that darknet can train. It keeps its layers' indices, and the rest of its text."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from harness.console import listed
+from harness.errors import BadInput
+from harness.formats import cfg
+from harness.formats.classifier import SOFTMAX_NOTE, gives_logits, has_loss, with_softmax
+from harness.formats.editing import is_helper, title
+from harness.formats.layer import Layer
+from harness.formats.network import Network, parse_network
+from harness.formats.params import Params
+
+INFERENCE_TITLE = "For inference only. Training would destroy the layers that decode the boxes."
+# A layer's own rate multiplies every term of its update, decay included, in all three darknets.
+# dont_update and train_only_bn are read only by GPU code, and not by the original.
+_FIXED = {"learning_rate": "0"}
+_BATCH = 64
+_CLASSIFIER_SUBDIVISIONS = 4
+_DETECTOR_SUBDIVISIONS = 8
+# Up and down in straight lines, so that the schedule follows max_batches if that is edited.
+_SCHEDULE = {
+    "learning_rate": "0.001",
+    "momentum": "0.9",
+    "decay": "0.0005",
+    "burn_in": "100",
+    "policy": "poly",
+    "power": "1",
+    "max_batches": "4000",
+}
+_MOST_ZOOM = 256 / 224  # ImageNet's usual crop. Darknet's default of 2 cuts most objects off
+
+
+def require_trainable(net: Network) -> None:
+    if INFERENCE_TITLE in net.text:
+        raise BadInput(
+            f"{net.file}: the model's heads are decoded by added layers, which darknet's loss does "
+            "not fit, so darknet cannot train it. Adapt and train the model in PyTorch, and export "
+            "it afterwards. To get files for inference now, pass --no-for-training."
+        )
+
+
+def helper_layers(net: Network) -> set[int]:
+    """Those whose arrays are constants of an operation, by the comments that we wrote."""
+    convolutions = (layer for layer in net.weighted if layer.kind == "convolutional")
+    return {layer.index for layer in convolutions if is_helper(title(net, layer))}
+
+
+def with_training_cfg(
+    net: Network, params: Mapping[int, Params], helpers: Collection[int], adds_softmax: bool = True
+) -> tuple[Network, dict[int, Params], list[str]]:
+    """`net` itself if nothing has to change. Also returns notes on what did."""
+    require_trainable(net)
+    net, notes = _edited(net, helpers)
+    if adds_softmax and gives_logits(net):
+        net = with_softmax(net)
+        notes.append(SOFTMAX_NOTE)
+    if not has_loss(net):
+        notes.append("The cfg ends in no [softmax], [cost] or head, so darknet has no loss for it.")
+    return net, _in_shapes_of(net, params), notes
+
+
+def _edited(net: Network, helpers: Collection[int]) -> tuple[Network, list[str]]:
+    loose = [net.layers[index] for index in sorted(helpers)]
+    loose = [layer for layer in loose if not _FIXED.items() <= layer.section.values.items()]
+    pointwise = [layer for layer in net.weighted if _is_pointwise_matrix(layer)]
+    settings = _missing_settings(net)
+    notes = []
+    if loose:
+        notes.append(f"Helper layers {_indices(loose)} are fixed, with learning_rate=0.")
+    if pointwise:
+        notes.append(f"Layers {_indices(pointwise)} are 1×1 convolutions, not [connected].")
+    if settings:
+        pairs = ", ".join(f"{key}={value}" for key, value in settings.items())
+        notes.append(f"To start from, [net] has {pairs}.")
+    if not notes:
+        return net, []
+    changes = [(layer.section, _FIXED) for layer in loose]
+    changes += [(layer.section, {"size": "1"}) for layer in pointwise]  # OpenCV has no default
+    changes.append((net.section, dict(reversed(settings.items()))))  # each new key goes first
+    text = cfg.edit(_as_convolutions(net.text, pointwise), changes)
+    return parse_network(text, net.file), notes
+
+
+def _in_shapes_of(net: Network, params: Mapping[int, Params]) -> dict[int, Params]:
+    """The same values, for a cfg in which matrices have become kernels."""
+    shaped = dict(params)
+    for index, own in params.items():
+        if "kernel" in own.arrays:
+            kernel = own.arrays["kernel"].reshape(net.layers[index].arrays["kernel"])
+            shaped[index] = replace(own, arrays=own.arrays | {"kernel": kernel})
+    return shaped
+
+
+def _indices(layers: list[Layer]) -> str:
+    return listed([layer.index for layer in layers])
+
+
+def _is_pointwise_matrix(layer: Layer) -> bool:
+    """On a CPU, AlexeyAB's and hank-ai's darknets never update a [connected] layer."""
+    return layer.kind == "connected" and layer.inputs[0][1:] == (1, 1)
+
+
+def _as_convolutions(text: str, layers: list[Layer]) -> str:
+    """Every line keeps its number."""
+    lines = cfg.split_lines(text)
+    for layer in layers:
+        header = layer.section.line - 1
+        lines[header] = re.sub(r"\[.*?\]", "[convolutional]", lines[header], count=1)
+        if "output" in layer.section.lines:
+            width = layer.section.lines["output"] - 1
+            lines[width] = re.sub("^[^=]*", "filters", lines[width], count=1)
+    return "".join(lines)
+
+
+def _missing_settings(net: Network) -> dict[str, str]:
+    """A cfg that has a length of training keeps its own schedule."""
+    stated = net.section.values
+    settings: dict[str, str] = {}
+    if stated.get("batch", "1") == "1":
+        subdivisions = _DETECTOR_SUBDIVISIONS if net.heads else _CLASSIFIER_SUBDIVISIONS
+        settings |= {"batch": str(_BATCH), "subdivisions": str(subdivisions)}
+    if "max_batches" in stated:
+        return settings
+    schedule = dict(_SCHEDULE)
+    if not net.heads:
+        schedule["max_crop"] = str(round(net.shape[2] * _MOST_ZOOM))
+    return settings | {key: value for key, value in schedule.items() if key not in stated}
