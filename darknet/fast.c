@@ -116,7 +116,8 @@ network *__real_load_network(char *cfg, char *weights, int clear);
 network *__wrap_load_network(char *cfg, char *weights, int clear)
 {
     network *net = __real_load_network(cfg, weights, clear);
-    for (layer *l = net->layers; sgemm && l < net->layers + net->n; ++l) {
+    int only_predicts = sgemm && getenv("DARKNET_HARNESS_TAP");
+    for (layer *l = net->layers; only_predicts && l < net->layers + net->n; ++l) {
         if (l->type == CONVOLUTIONAL) l->x = l->output;
         if (l->type == CONVOLUTIONAL || l->type == SHORTCUT || l->type == ROUTE) l->delta = NULL;
     }

@@ -46,5 +46,5 @@ def training_caveats(net: Network, forks: Sequence[Fork]) -> Iterator[str]:
         frozen = ", and [connected] never learns" if "[connected]" in kinds else ""
         yield (
             f"On a CPU, in {titles}, the gradients of {listed(kinds)} pile up from step to "
-            f"step{frozen}. Their GPU code does not have that fault."
+            f"step{frozen}. The GPU code does not have that fault."
         )

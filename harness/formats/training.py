@@ -30,6 +30,7 @@ _SCHEDULE = {
     "power": "1",
     "max_batches": "4000",
 }
+_NORMALISED_CLASSIFIER_RATE = "0.01"  # without batch norms, as in AlexNet, that can diverge
 _MOST_ZOOM = 256 / 224  # ImageNet's usual crop. Darknet's default of 2 cuts most objects off
 
 
@@ -79,7 +80,7 @@ def _edited(net: Network, helpers: Collection[int]) -> tuple[Network, list[str]]
         return net, []
     changes = [(layer.section, _FIXED) for layer in loose]
     changes += [(layer.section, {"size": "1"}) for layer in pointwise]  # OpenCV has no default
-    changes.append((net.section, dict(reversed(settings.items()))))  # each new key goes first
+    changes.append((net.section, settings))
     text = cfg.edit(_as_convolutions(net.text, pointwise), changes)
     return parse_network(text, net.file), notes
 
@@ -125,6 +126,8 @@ def _missing_settings(net: Network) -> dict[str, str]:
     if "max_batches" in stated:
         return settings
     schedule = dict(_SCHEDULE)
+    if not net.heads and any("variance" in layer.arrays for layer in net.weighted):
+        schedule["learning_rate"] = _NORMALISED_CLASSIFIER_RATE
     if not net.heads:
         schedule["max_crop"] = str(round(net.shape[2] * _MOST_ZOOM))
     return settings | {key: value for key, value in schedule.items() if key not in stated}

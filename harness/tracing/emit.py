@@ -44,15 +44,20 @@ def write_cfg(trace: Trace, ending: Ending, style: Style, file: str) -> Written:
 def write_for(
     target: str | None, trace: Trace, ending: Ending, file: str, for_training: bool = False
 ) -> Written:
+    written = _best_draft(target, trace, ending, file)
+    forks = [FORKS[target]] if target else able_forks(written.net)
+    if for_training and any(fork.pointwise_overwrites_gradient for fork in forks):
+        return write_cfg(trace, ending, replace(written.style, keeps_gradients=True), file)
+    return written
+
+
+def _best_draft(target: str | None, trace: Trace, ending: Ending, file: str) -> Written:
     """Without a target, the draft that the original runs, or else the one that most forks do."""
     workarounds = Workarounds(pads_pools=needs_workarounds(target))
 
     @cache
     def draft(fork: str) -> Written:
-        style = Style.for_fork(fork, workarounds)
-        if for_training and FORKS[fork].pointwise_overwrites_gradient:
-            style = replace(style, keeps_gradients=True)
-        return write_cfg(trace, ending, style, file)
+        return write_cfg(trace, ending, Style.for_fork(fork, workarounds), file)
 
     if target and not draft(target).problems:
         return draft(target)
@@ -110,7 +115,7 @@ class _Writer:
         self.origins.append(origin)
 
     def needs_own_input(self, node: Node) -> bool:
-        """A route adds its gradient to those of the input's other readers."""
+        """A copy adds its gradient to those of the input's other readers."""
         is_pointwise = node.kind == "convolutional" and node.options["size"] == 1
         return self.style.keeps_gradients and is_pointwise and self.readers[node.sources[0]] > 1
 
@@ -118,9 +123,10 @@ class _Writer:
         sources = [self.index[source] for source in node.sources]
         if node.kind in ("shortcut", "sam"):
             sources.sort(reverse=True)
-        is_elsewhere = node.kind != "route" and sources[0] != len(self.origins) - 1
-        if is_elsewhere or self.needs_own_input(node):
+        if node.kind != "route" and sources[0] != len(self.origins) - 1:
             self.add("route", {"layers": sources[0]}, node.origin, "")
+        elif self.needs_own_input(node):  # not a route, whose gradient the newer forks pile up
+            self.add("maxpool", {"size": 1, "stride": 1}, node.origin, "a copy, for the gradient")
         values = dict(_values(node))
         if node.kind == "route":
             values = {"layers": sources} | values

@@ -12,6 +12,7 @@ from PIL import Image
 
 from harness.engines import recipe
 from harness.engines.settings import settle
+from harness.engines.tapped import wheel_blas
 from harness.formats import cfg
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
@@ -77,6 +78,8 @@ def shell(command, darknet=None):
         Path(tools, "darknet-harness").write_text(f'#!/bin/sh\n"{sys.executable}" -m harness "$@"')
         Path(tools, "darknet-harness").chmod(0o755)
         env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+        if blas := wheel_blas():  # as in a check. Darknet's own product is ten times slower
+            env["DARKNET_HARNESS_BLAS"] = blas
         done = subprocess.run(
             ["sh", "-c", command],
             env=env,
@@ -107,3 +110,10 @@ def movements(cfg_path, before, after):
         if not all(np.array_equal(a[name], b[name]) for name in a):
             moved.add(layer.index)
     return shares, moved
+
+
+def check_command(lines):
+    """The one under UNVALIDATED."""
+    lines = lines.splitlines() if isinstance(lines, str) else lines
+    (command,) = (line.partition(" run this: ")[2] for line in lines if " run this: " in line)
+    return command

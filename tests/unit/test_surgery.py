@@ -85,7 +85,8 @@ def test_case_21_classes_in_files(here):
     text = CFG.read_text().replace("classes=3", "classes = 3  # shapes").replace("\n", "\r\n")
     Path("old.cfg").write_bytes(text.encode())
     Path("old.names").write_text("circle\nsquare\ntriangle\n")
-    harness.adapt(CHECKPOINT, cfg="old.cfg", keep_classes=["Triangle", 0], classes=4, output="new")
+    options = {"keep_classes": ["Triangle", 0], "classes": 4, "for_training": False}
+    harness.adapt(CHECKPOINT, cfg="old.cfg", output="new", **options)
     wanted = text.replace("classes = 3", "classes = 4").replace("filters=16", "filters=18")
     wanted = signed(wanted.replace("\r\n", "\n"), Path("new.names").read_bytes())
     assert Path("new.cfg").read_bytes().decode() == wanted
@@ -243,7 +244,8 @@ def test_case_22_shape_tolerant_loading(here):
 
 def test_case_23_seen_starts_at_zero(here):
     Path("old.weights").write_bytes(struct.pack("<iiiQ", 0, 2, 5, 32_000_000) + converted()[20:])
-    assert harness.adapt("old.weights", cfg=CFG, output="a").weights.read_bytes() == converted()
+    done = harness.adapt("old.weights", cfg=CFG, output="a", for_training=False)
+    assert done.weights.read_bytes() == converted()
 
 
 def test_case_24_a_full_length_file_for_hank(here):

@@ -3,6 +3,7 @@
 import contextlib
 import struct
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,9 @@ from harness.formats.network import read_network
 from harness.formats.params import (
     EXACT_VARIANCE,
     OPENCV_EPS,
-    TRAINABLE_VARIANCE,
     Params,
     as_original_cpu,
+    scaled_back,
     stored,
 )
 from harness.sample.model import ShapesYolo
@@ -144,13 +145,13 @@ def _with_variance(layer, variance, eps):
 @given(
     st.floats(-40, 30),
     st.sampled_from([1e-30, 1e-5, 1e-4, 1e-3]),
-    st.sampled_from([(EXACT_VARIANCE, 2e-7), (TRAINABLE_VARIANCE, 1e-5)]),
+    st.sampled_from([(EXACT_VARIANCE, 2e-7), (1.0, 1e-5)]),
 )
 def test_case_7_every_formula_gives_pytorchs_gain(exponent, eps, promise):
     least_variance, error = promise
     layer = read_network(CFG).layers[0]
     params = _with_variance(layer, 10**exponent, eps)
-    written = Params(stored(layer, params, least_variance=least_variance))
+    written = Params(stored(layer, replace(params, least_variance=least_variance)))
     for name in ("gamma", "beta"):
         assert np.array_equal(written.arrays[name], params.arrays[name])
     for read in (written, as_original_cpu(written), Params(written.arrays, OPENCV_EPS)):
@@ -159,11 +160,23 @@ def test_case_7_every_formula_gives_pytorchs_gain(exponent, eps, promise):
         )
 
 
-def test_a_file_with_the_milder_scale_is_right_too():
+@pytest.mark.parametrize("least_variance", [1e-4, 1e-2, 1.0])
+def test_a_file_with_a_milder_scale_is_right_too(least_variance):
     layer = read_network(CFG).layers[0]
-    params = _with_variance(layer, 1e-4, 1e-3)
-    milder = stored(layer, params, least_variance=TRAINABLE_VARIANCE)
+    params = _with_variance(layer, 1e-4, 1e-5)
+    milder = stored(layer, replace(params, least_variance=least_variance))
     assert not wrong_filters(layer, milder, params).size
+
+
+@given(st.floats(-12, 3), st.floats(-6, 2))
+def test_scaling_back_keeps_the_function(variance_exponent, kernel_exponent):
+    layer = read_network(CFG).layers[0]
+    params = _with_variance(layer, 10**variance_exponent, 1e-5)
+    params.arrays["kernel"] *= 10**kernel_exponent
+    back = scaled_back(Params(stored(layer, params)))
+    assert 0 < back.arrays["variance"].min() <= stored(layer, params)["variance"].min()
+    for name, array in params.fused().arrays.items():
+        np.testing.assert_allclose(back.fused().arrays[name], array, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("keys", [{"model": ShapesYolo}, {"template": CHECKPOINT}])
