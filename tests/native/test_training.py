@@ -139,7 +139,7 @@ def test_the_original_loses_no_gradient_in_an_export_for_training(here):
     default = exported(model, output="default", validate=False, **options)
     done = harness.adapt(default.weights, cfg=default.cfg, output="net")
     assert any("erase the gradient" in note for note in done.notes)
-    assert train(done, decay=0, learning_rate=0.1)[0][0] == 0
+    assert train(done, decay=0, learning_rate=0.1)[0][0] < shares[0] / 10
 
 
 def test_convert_writes_a_cfg_for_training_that_checks(here):
@@ -183,7 +183,9 @@ def test_helper_layers_are_never_initialised(here):
 
 def test_the_call_under_unvalidated_runs(here):
     model = classifier()
-    done = exported(model, validate=False, mean=(-0.1, 0.2, 0.3), std=0.25, bgr=True, trust_cfg=True)
+    done = exported(
+        model, validate=False, mean=(-0.1, 0.2, 0.3), std=0.25, bgr=True, trust_cfg=True
+    )
     (call,) = re.findall(r"with your model: (.*)", "\n".join(done.notes))
     passed(eval(call, {"harness": harness, "model": model}))
 

@@ -15,7 +15,7 @@ from harness.formats.network import read_network
 from harness.formats.training import helper_layers
 from tests.support import training
 from tests.support.common import ASTRONAUT, ROOT, passed
-from tests.support.seeded import seeded
+from tests.support.seeded import photos, seeded
 from tests.support.training import losses, movements, printed, set_in_net, shell
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -59,11 +59,9 @@ def test_a_resnet_learns_six_classes_as_fast_as_a_plain_copy(here, resnet18):
     last, moved = [], []
     for weights in ("net.weights", "plain.weights"):
         curve = trained(command, "net", weights)
-        print(weights, curve.round(2))
         last.append(curve[-10:].mean())
         shares, _ = movements(done.cfg, weights, "net.backup/net.weights")
         moved.append(np.median(list(shares.values())))
-    print(last, moved)
     # Darknet draws its batches by the clock, so two runs of one file differ too.
     assert last[0] < CHANCE / 2
     assert last[0] < last[1] + CHANCE / 4
@@ -72,8 +70,10 @@ def test_a_resnet_learns_six_classes_as_fast_as_a_plain_copy(here, resnet18):
 
 @pytest.mark.parametrize("way", ["export", "adapt", "save", "load and export"])
 def test_helper_layers_of_a_mobilenet_stay_fixed(here, way):
-    model = seeded(lambda: torchvision.models.mobilenet_v2(num_classes=6, width_mult=0.25))
-    options = {"size": (32, 32), "validate": False, "untrained": True}
+    model = seeded(
+        lambda: torchvision.models.mobilenet_v2(num_classes=6, width_mult=0.25), (3, 64, 64)
+    )
+    options = {"size": (32, 32), "validate": False, "trust_cfg": True}
     names = training.write_names()
     first = harness.export(model=model, names=names, output="first", **options, **IMAGENET)
     helpers = helper_layers(read_network(first.cfg))
@@ -96,7 +96,7 @@ def test_helper_layers_of_a_mobilenet_stay_fixed(here, way):
 
 
 def test_a_default_file_trains_in_pytorch_once_it_is_scaled_back(here):
-    model = seeded(lambda: torchvision.models.resnet18(num_classes=6))
+    model = seeded(lambda: torchvision.models.resnet18(num_classes=6), (3, 64, 64))
     options = {"model": model, "untrained": True}
     done = harness.export(size=(32, 32), validate=False, output="net", **options)
     harness.convert(None, cfg=done.cfg, verbatim=True, output="plain.weights", **options)
@@ -113,19 +113,33 @@ def test_a_default_file_trains_in_pytorch_once_it_is_scaled_back(here):
     assert 1 / 4 < step(done.weights, for_training=True) / plain < 4
 
 
-@pytest.mark.parametrize(("example", "channels", "classes"), [(0, 9, 6), (1, 4, 1000)])
-def test_the_examples_in_the_docs(here, monkeypatch, example, channels, classes):
+def as_trained(model):
+    """With quiet residual branches, or a hundred random layers would amplify every rounding."""
+    for name, part in model.named_modules():
+        if name.endswith("bn3"):
+            torch.nn.init.constant_(part.weight, 0.1)
+    norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        torch.nn.init.constant_(norm.bias, 0.2)
+    torch.optim.swa_utils.update_bn([photos((3, 64, 64))], model)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("example", "channels", "classes", "engine"), [(0, 9, 6, "opencv"), (1, 4, 1000, "native")]
+)
+def test_the_examples_in_the_docs(here, monkeypatch, example, channels, classes, engine):
     """With seeded weights in place of the downloads."""
     create_model, alexnet = timm.create_model, torchvision.models.alexnet
     monkeypatch.setattr(
-        timm, "create_model", lambda name, pretrained: seeded(lambda: create_model(name))
+        timm, "create_model", lambda name, pretrained: as_trained(create_model(name))
     )
-    monkeypatch.setattr(torchvision.models, "alexnet", lambda weights: seeded(alexnet))
-    monkeypatch.delenv("DARKNET_HARNESS_ENGINE", raising=False)
+    monkeypatch.setattr(torchvision.models, "alexnet", lambda weights: as_trained(alexnet()))
+    monkeypatch.setenv("DARKNET_HARNESS_ENGINE", engine)
     page = (ROOT / "docs/training.md").read_text()
     *adaptations, train, predict = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     torch.manual_seed(0)
-    images = torch.rand(4, channels, 64, 64)
+    images = photos((3, 64, 64))[:4].repeat(1, 3, 1, 1)[:, :channels]
     scope = {"batches": [(images, torch.arange(4))] * 2, "image": images[0].numpy()}
     exec(adaptations[example], scope)
     first_kernel = next(scope["model"].parameters())
