@@ -9,7 +9,6 @@ from harness.formats import cfg
 from harness.formats.decoding import Decoding
 from harness.formats.layer import Layer
 from harness.formats.network import Network, parse_network
-from harness.formats.training import helper_layers
 from harness.reference.module import Darknet
 from harness.tracing.record import Op, Trace, Value
 
@@ -50,10 +49,9 @@ def cfg_heads(module: nn.Module, heads: list[Value]) -> list[CfgHead]:
     return found if len(found) == len(heads) else []
 
 
-def helper_modules(module: nn.Module) -> list[str]:
-    """The paths of the modules that were helper layers in the loaded cfg."""
-    parts = _loaded_parts(module).items()
-    return [f"{path}.{index}" for path, part in parts for index in helper_layers(part.net)]
+def loaded_cfgs(module: nn.Module) -> dict[str, Network]:
+    """By the path of their lists of layers."""
+    return {path: part.net for path, part in _loaded_parts(module).items()}
 
 
 def cfg_scales(module: nn.Module) -> list[float]:

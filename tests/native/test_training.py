@@ -13,9 +13,9 @@ from torch import nn
 import harness
 from harness import BadInput
 from harness.formats.network import read_network
-from harness.formats.training import INFERENCE_TITLE
 from tests.support import training
-from tests.support.common import CFG, CHECKPOINT, SCENE, converted, edited_cfg, passed
+from tests.support.branched import SIZE, branched, distances
+from tests.support.common import CFG, CHECKPOINT, SCENE, converted, passed
 from tests.support.seeded import resized, seeded
 from tests.support.training import check_command, losses, movements, printed, set_in_net, shell
 
@@ -167,11 +167,15 @@ def test_a_detector_runs_and_trains_by_the_printed_commands(here):
     assert train(done)[1]
 
 
-def test_a_cfg_that_decodes_boxes_is_not_adapted_for_training(here):
-    cfg = edited_cfg("[net]", f"# {INFERENCE_TITLE}\n[net]")
+def test_a_model_whose_cfg_decodes_boxes_is_refused_for_training(here):
+    model = branched((64, 3), distances)
+    options = {"size": SIZE, "validate": False}
     with pytest.raises(BadInput, match="--no-for-training"):
-        harness.adapt(CHECKPOINT, cfg=cfg, channels=4, output="net")
-    assert harness.adapt(CHECKPOINT, cfg=cfg, channels=4, output="net", for_training=False)
+        exported(model, for_training=True, **options)
+    done = exported(model, for_training=False, **options)
+    with pytest.raises(BadInput, match="--no-for-training"):
+        harness.adapt(done.weights, cfg=done.cfg, channels=4, output="b")
+    assert harness.adapt(done.weights, cfg=done.cfg, channels=4, output="b", for_training=False)
 
 
 def test_helper_layers_are_never_initialised(here):
