@@ -11,11 +11,12 @@ import torchvision
 from safetensors.torch import load_file
 
 import harness
+from harness.checkpoint.audit import photograph_batch
 from harness.formats.network import read_network
 from harness.formats.training import helper_layers
 from tests.support import training
 from tests.support.common import ASTRONAUT, ROOT, passed
-from tests.support.seeded import photos, seeded
+from tests.support.seeded import seeded
 from tests.support.training import losses, movements, printed, set_in_net, shell
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -121,7 +122,8 @@ def as_trained(model):
     norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)]
     for norm in norms:
         torch.nn.init.constant_(norm.bias, 0.2)
-    torch.optim.swa_utils.update_bn([photos((3, 64, 64))], model)
+        norm.momentum = 1.0
+    torch.optim.swa_utils.update_bn([torch.tensor(photograph_batch((3, 64, 64)))], model)
     return model
 
 
@@ -139,8 +141,9 @@ def test_the_examples_in_the_docs(here, monkeypatch, example, channels, classes,
     page = (ROOT / "docs/training.md").read_text()
     *adaptations, train, predict = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     torch.manual_seed(0)
-    images = photos((3, 64, 64))[:4].repeat(1, 3, 1, 1)[:, :channels]
-    scope = {"batches": [(images, torch.arange(4))] * 2, "image": images[0].numpy()}
+    # The audit searches for minutes if the statistics of so deep a network do not fit its images.
+    images = torch.tensor(photograph_batch((channels, 64, 64)))
+    scope = {"batches": [(images, torch.arange(len(images)))] * 2, "image": images[0].numpy()}
     exec(adaptations[example], scope)
     first_kernel = next(scope["model"].parameters())
     before = first_kernel.detach().clone()
