@@ -9,6 +9,7 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import load_file
+from torchvision.transforms.functional import normalize
 
 import harness
 from harness.checkpoint.audit import photograph_batch
@@ -122,8 +123,7 @@ def as_trained(model):
     norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)]
     for norm in norms:
         torch.nn.init.constant_(norm.bias, 0.2)
-        norm.momentum = 1.0
-    torch.optim.swa_utils.update_bn([torch.tensor(photograph_batch((3, 64, 64)))], model)
+        norm.momentum = 1.0  # the first step sets its statistics
     return model
 
 
@@ -153,7 +153,9 @@ def test_the_examples_in_the_docs(here, monkeypatch, example, channels, classes,
     assert not any("darknet classifier" in note for note in result.notes)
     assert any("always loads three channels" in note for note in result.notes)
     with torch.no_grad():
-        wanted = scope["model"].eval()(images[:1]).softmax(1)[0]
+        wanted = (
+            scope["model"].eval()(normalize(images[:1], scope["mean"], scope["std"])).softmax(1)[0]
+        )
     assert len(wanted) == classes
     np.testing.assert_allclose(scope["probabilities"], wanted, 1e-3, 1e-6)
 
