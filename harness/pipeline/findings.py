@@ -15,6 +15,7 @@ from harness.forks.known import ORIGINAL
 from harness.forks.portability import Portability, portability
 from harness.formats import cfg
 from harness.formats.network import Network
+from harness.pipeline.check_command import how_to_check
 from harness.pipeline.deployment import NOT_KEPT, Deployment
 from harness.pipeline.fit import fit_claim, fit_of
 from harness.pipeline.reference import Reference
@@ -147,11 +148,13 @@ class Findings:
         if self.portability:
             notes += self.portability.caveats
         notes += self.notes
+        if self.portability and deployment.usage:
+            notes += deployment.usage.notes(self.portability.forks)
         onnx = self.request.onnx  # which needs no cfg beside it
         if not self.judgement:
             notes.append(
                 f"UNVALIDATED: no engine ran this export. {self.why_no_engine} To validate it, run "
-                f"{self._how_to_validate()}."
+                f"{self._how_to_validate()}"
             )
         elif reference.users_net and deployment.net is not reference.users_net and not onnx:
             path = deployment.cfg_path if deployment.bundle else None
@@ -159,10 +162,7 @@ class Findings:
         return notes
 
     def _how_to_validate(self) -> str:
-        return (
-            "`darknet-harness check` with the same checkpoint, --model or --code, and input "
-            f"options, --cfg {self.deployment.cfg_path} and --weights {self.request.output}"
-        )
+        return how_to_check(self.request, self.deployment)
 
     def _files(self) -> dict[str, dict[str, str]]:
         """Converted weights have a path only if they were kept."""

@@ -49,6 +49,11 @@ def cfg_heads(module: nn.Module, heads: list[Value]) -> list[CfgHead]:
     return found if len(found) == len(heads) else []
 
 
+def loaded_cfgs(module: nn.Module) -> dict[str, Network]:
+    """By the path of their lists of layers."""
+    return {path: part.net for path, part in _loaded_parts(module).items()}
+
+
 def cfg_scales(module: nn.Module) -> list[float]:
     heads = [head for part in _loaded_parts(module).values() for head in part.net.heads]
     return [head["scale_x_y"] for head in heads if "scale_x_y" in head.options]

@@ -20,6 +20,7 @@ class Style:
     literal: bool  # as for `lower`
     workarounds: Workarounds = field(default_factory=Workarounds)
     widest_short_clamp: float = WIDEST_SHORT_CLAMP
+    keeps_gradients: bool = False  # see `forks.training.overwritten_gradients`
 
     @classmethod
     def for_fork(cls, fork: str, workarounds: Workarounds) -> "Style":
