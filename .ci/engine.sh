@@ -22,6 +22,12 @@ start_engine() {
 }
 
 make_base_image() {
+    import_base_image
+    # The CUDA image fetches darknet's source in a stage that starts from this name.
+    docker tag "$DARKNET_HARNESS_BASE_IMAGE" debian:bookworm-slim
+}
+
+import_base_image() {
     docker image inspect "$DARKNET_HARNESS_BASE_IMAGE" >/dev/null 2>&1 && return 0
     local sources=/etc/apt/sources.list.d/debian.sources
     [ -f "$sources" ] || sources=/etc/apt/sources.list

@@ -22,8 +22,8 @@ import torch
 import harness
 from benchmarks import by_hand
 from benchmarks.timing import Row, table
-from harness.engines import recipe
 from harness.engines.settings import settle
+from harness.engines.tarball import source_tarball
 from harness.formats.network import read_network
 from harness.images import find_images
 from tests.support.common import COMMAND, ROOT, params_of
@@ -40,7 +40,7 @@ AS_IF_REMOTE = [sys.executable, "-c", f"{_REMOTE}; harness.cli.main()"]
 def prepare():
     """Darknet's source, and YOLOv3 under hand-written keys and under keys with layer indices."""
     Path("source").mkdir()
-    tarball = recipe.source_tarball(settle({}))
+    tarball = source_tarball(settle({}))
     subprocess.run(["tar", "-xf", tarball, "-C", "source", "--strip-components=1"], check=True)
     state = seeded(YoloV3, entries=85).state_dict()
     torch.save({f"module.{k}": v for k, v in state.items() if "num_batches" not in k}, "v3.pth")

@@ -26,7 +26,8 @@ $(if $(KNOWN),,$(error $(NVCC) does not run. Install the CUDA toolkit))
 $(if $(filter-out $(KNOWN),$(ARCH)),$(error This CUDA toolkit cannot build for \
     $(filter-out $(KNOWN),$(ARCH)). Choose --cuda-arch from $(KNOWN)))
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v $(NVCC))))
-CUDA_PREFIXES += $(CUDA_HOME) $(wildcard $(CUDA_HOME)/targets/*)
+# The toolkit comes first. CUDA_WHEELS, of the same major version, only supply what it lacks.
+CUDA_PREFIXES = $(CUDA_HOME) $(wildcard $(CUDA_HOME)/targets/*) $(CUDA_WHEELS)
 CUDA_LIBRARY = $(firstword $(wildcard $(foreach p,$(CUDA_PREFIXES), \
                $p/lib64/lib$1.so* $p/lib/lib$1.so* $p/lib/*-linux-gnu/lib$1.so*)))
 CUDA_LIBRARIES = $(foreach name,cudart cublas curand,$(or $(call CUDA_LIBRARY,$(name)),-l$(name)))

@@ -25,7 +25,7 @@ if [ -z "$tarball" ]; then
     tarball=$work/$NAME
     if ! (cd "$work" && apt-get "$@" source --download-only darknet) || [ ! -f "$tarball" ]; then
         echo "apt cannot fetch $NAME here." >&2
-        echo "Download it from a Debian mirror (pool/main/d/darknet) and pass --source." >&2
+        echo "Pass --source with the URL of a Debian mirror, or with your copy of that file." >&2
         exit 1
     fi
 fi

@@ -1,8 +1,8 @@
 # BASE must hold nvcc, cuBLAS and cuRAND. The source comes through a Debian image, because
 # NVIDIA's is not Debian.
 ARG BASE=nvidia/cuda:12.8.1-devel-ubuntu24.04
-ARG DEBIAN=debian:bookworm-slim
-FROM ${DEBIAN} AS source
+ARG SOURCE_BASE=debian:bookworm-slim
+FROM ${SOURCE_BASE} AS source
 COPY recipe /build
 WORKDIR /build
 RUN sh source.sh checked.tar.xz $(ls given.tar.xz 2>/dev/null)

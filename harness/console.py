@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import click
@@ -52,3 +53,13 @@ def progress(title: str) -> Iterator[Callable[[str], None]]:
 
     with Console(stderr=True).status(Text(title)) as status:
         yield lambda step: status.update(Text(f"{title}: {printable(step.strip())[:60]}"))
+
+
+def follow(title: str, lines: Iterable[str]) -> str:
+    """Show a program's output as progress, and return its last lines."""
+    last: deque[str] = deque(maxlen=8)
+    with progress(title) as show_step:
+        for line in filter(None, map(str.strip, lines)):
+            last.append(line)
+            show_step(line)
+    return "\n".join(last)

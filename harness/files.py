@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -53,7 +54,7 @@ def atomic(path: StrPath, size: int = 0) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             if target.exists():
-                os.fchmod(fd, target.stat().st_mode & 0o777)
+                os.chmod(temporary if named else fd, target.stat().st_mode & 0o777)
             if not named:
                 # Any src_dir_fd makes Python call linkat, which follows the /proc link.
                 os.link(f"/proc/self/fd/{fd}", temporary, src_dir_fd=fd)
@@ -72,10 +73,17 @@ def write_bytes(path: StrPath, data: bytes) -> None:
         file.write(data)
 
 
+def link_or_copy(original: Path, path: Path) -> None:
+    try:
+        path.symlink_to(original.absolute())
+    except OSError:  # on Windows, links take a privilege
+        shutil.copyfile(original, path)
+
+
 def with_suffixes(stem: StrPath, *suffixes: str) -> list[Path]:
     """`-o model` and `-o model.weights` mean the same."""
     path = Path(stem)
-    if os.fspath(stem).endswith(os.sep) or not path.name:
+    if os.fspath(stem).endswith((os.sep, "/")) or not path.name:
         raise BadInput(f"{stem}: expected a name for the files, found a folder. Add a name.")
     name = path.stem if path.suffix.lower() in suffixes else path.name
     return [path.with_name(name + suffix) for suffix in suffixes]

@@ -10,9 +10,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import harness
-from harness.engines import container, recipe
+from harness.engines import container
 from harness.engines.job import cores
 from harness.engines.settings import settle
+from harness.engines.tarball import source_tarball
 
 settings.register_profile(
     "seeded",
@@ -57,7 +58,7 @@ def golden(shared):
 def source(tmp_path_factory):
     """The cfg and data folders of darknet's own source."""
     folder = tmp_path_factory.mktemp("source")
-    with tarfile.open(recipe.source_tarball(settle({}))) as tar:
+    with tarfile.open(source_tarball(settle({}))) as tar:
         for member in tar:
             path = folder.joinpath(*Path(member.name).parts[1:])
             if member.isfile() and path.parent.name in ("cfg", "data"):

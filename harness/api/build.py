@@ -4,7 +4,6 @@ from harness.api.arguments import public
 from harness.engines import choice
 from harness.engines.job import Description
 from harness.engines.settings import settle
-from harness.errors import BadInput
 from harness.files import StrPath
 
 
@@ -20,6 +19,8 @@ def build(
 ) -> Description:
     """Build darknet, or find it in the cache. A CUDA build needs no GPU.
 
+    With `engine="opencv"`, fetch our copy of OpenCV 4 if this environment has none.
+
     `engine`, `cuda`, `cuda_arch`, `stock`, `source` and `base_image` are as for `check`.
     """
     options = {
@@ -31,5 +32,5 @@ def build(
     }
     settings = settle({"engine": engine, **options})
     if settings.engine == "opencv":
-        raise BadInput("OpenCV needs no build. Use --engine docker or --engine native.")
+        return choice.open_opencv(settings).about
     return choice.build(settings).about

@@ -90,7 +90,7 @@ def check(
         cuda: Use darknet's CUDA build.
         cuda_arch: Its compute capabilities, such as "86,90". Default: this GPU's.
         stock: Keep darknet's own matrix product.
-        source: Debian's tarball of darknet, where apt cannot fetch it.
+        source: Debian's tarball of darknet, or a mirror's URL, where apt cannot fetch it.
         base_image: The container image to build darknet on.
         darknet: Your own darknet executable.
         image: Your own container image with darknet.

@@ -14,9 +14,10 @@ from harness.memory import reusing_memory, share_one_heap
 
 
 def main() -> None:
-    for name in (signal.SIGTERM, signal.SIGHUP):  # unwind as on Ctrl-C, to remove the container
-        if signal.getsignal(name) != signal.SIG_IGN:
-            signal.signal(name, lambda number, _: sys.exit(128 + number))
+    for name in ("SIGTERM", "SIGHUP"):  # unwind as on Ctrl-C, to remove the container
+        stop = getattr(signal, name, None)  # Windows has no SIGHUP
+        if stop and signal.getsignal(stop) != signal.SIG_IGN:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     open_closed_streams()
     # A failed ssh login is our error to report. Its library would also log a traceback.
     logging.getLogger("paramiko").addHandler(logging.NullHandler())

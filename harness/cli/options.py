@@ -99,7 +99,7 @@ BUILD = group(
     click.option("--cuda/--no-cuda", default=None, help="Use darknet's CUDA build."),
     click.option("--cuda-arch", metavar="86,90", help="Compute capabilities. Default: this GPU's."),
     flag("--stock", "Keep darknet's own matrix product."),
-    path("--source", help="Debian's tarball of darknet, where apt cannot fetch it."),
+    click.option("--source", metavar="FILE|URL", help="Darknet's tarball, or a Debian mirror."),
     click.option("--base-image", metavar="NAME", help="The image to build on."),
 )
 RUN = group(

@@ -1,14 +1,16 @@
 """Choose an engine that computes all of a network, and build it."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from harness.engines import cuda, recipe
 from harness.engines.job import Description, Engine
 from harness.engines.local import Local
 from harness.engines.settings import Settings
 from harness.engines.tapped import Tapped, wheel_blas
+from harness.engines.tarball import BadSource
 from harness.errors import BadInput, EngineError
 from harness.forks.fork import Fork
 from harness.forks.known import ALEXEYAB, HANK, OPENCV, ORIGINAL
@@ -17,6 +19,8 @@ from harness.formats.network import Network
 
 if TYPE_CHECKING:
     from docker import DockerClient
+
+E = TypeVar("E", bound=Engine)
 
 
 class Unsupported(BadInput):
@@ -27,13 +31,15 @@ def named_engine(settings: Settings) -> Engine | None:
     """The engine that the user deploys on, if they named one."""
     if settings.darknet or settings.image:
         return _open_external(settings)
-    if settings.engine != "opencv":
-        return None
+    return open_opencv(settings) if settings.engine == "opencv" else None
+
+
+def open_opencv(settings: Settings, *notes: str) -> Engine:
     from harness.engines.opencv import OpenCV
 
     if settings.cuda:
         raise EngineError("OpenCV runs on the CPU here. Leave out --cuda or --engine opencv.")
-    return OpenCV()
+    return OpenCV(notes)
 
 
 def choose_engine(
@@ -43,23 +49,45 @@ def choose_engine(
 
     With `diagnose`, a fault of the original's that has a name and a fix is run, to show it.
     """
-    from harness.engines import opencv
+    if settings.engine != "auto" or settings.cuda or misreadings(net, OPENCV):
+        return _original(settings, net, diagnose)
+    wrong = misreadings(net, ORIGINAL)
+    if wrong or target == OPENCV:
+        notes = [] if target == OPENCV else [f"Ran in OpenCV. {wrong[0].message}"]
+        return _first_that_opens(
+            lambda: open_opencv(settings, *notes),
+            lambda why: _original(settings, net, diagnose, f"OpenCV did not run. {why}"),
+        )
+    return _first_that_opens(
+        lambda: _original(settings, net, diagnose),
+        lambda why: open_opencv(settings, f"Ran in OpenCV, since darknet is not built. {why}"),
+    )
 
-    may_use_opencv = settings.engine == "auto" and not settings.cuda and opencv.available()
-    if may_use_opencv and not misreadings(net, OPENCV):
-        if target == OPENCV:
-            return opencv.OpenCV()
-        if wrong := misreadings(net, ORIGINAL):
-            reader = opencv.OpenCV()
-            reader.about = replace(reader.about, notes=(f"Ran in OpenCV. {wrong[0].message}",))
-            return reader
+
+def _first_that_opens(preferred: Callable[[], E], other: Callable[[str], E]) -> E:
+    """`other` is told why it is needed. If it fails too, the error gives both reasons."""
+    try:
+        return preferred()
+    except BadSource:
+        raise
+    except EngineError as error:
+        why = str(error)
+    try:
+        return other(why)
+    except Unsupported:  # its advice would be the engine that has just failed
+        raise EngineError(why) from None
+    except EngineError as error:
+        raise type(error)(f"{why}\nNor did the next choice work. {error}") from None
+
+
+def _original(settings: Settings, net: Network, diagnose: bool, *notes: str) -> Engine:
     _require_original(net, diagnose)
-    return build(settings, to_run=True)
+    engine = build(settings, to_run=True)
+    engine.about = replace(engine.about, notes=notes + engine.about.notes)
+    return engine
 
 
 def _require_original(net: Network, diagnose: bool) -> None:
-    from harness.engines.opencv import INSTALL, available
-
     wrong = [problem for problem in misreadings(net, ORIGINAL) if not (diagnose and problem.fix)]
     if not wrong:
         return
@@ -68,7 +96,7 @@ def _require_original(net: Network, diagnose: bool) -> None:
     if forks := [other.title for other in (ALEXEYAB, HANK) if other in able]:
         ways.append(f"--darknet PATH with {' or '.join(forks)}")
     if OPENCV in able:
-        ways.append("--engine opencv" + ("" if available() else f", after {INSTALL}"))
+        ways.append("--engine opencv")
     advice = f"Check it with {', or '.join(ways)}." if ways else "No known darknet runs all of it."
     raise Unsupported(f"{wrong[0]} {advice}")
 
@@ -91,31 +119,50 @@ def _open_external(settings: Settings) -> Engine:
 
 
 def build(settings: Settings, to_run: bool = False) -> Tapped:
-    """Our own darknet: in a container when an engine answers, and otherwise natively."""
+    """Our own darknet: in a container when one can be built, and otherwise natively."""
     client, notes = _container_engine(settings)
-    blas = "libopenblas.so.0" if client else wheel_blas()
-    arithmetic = "OpenBLAS" if blas and not settings.stock else "its own arithmetic"
-    if settings.cuda:
-        arithmetic = "CUDA"
-    elif not blas and not settings.stock:
-        notes += ("Darknet is many times faster after `pip install scipy-openblas32`.",)
-    about = Description(
-        "native", ORIGINAL, f"{recipe.SOURCE} with {arithmetic}", settings.cuda, notes
-    )
     if client is None:
-        if settings.cuda and to_run:
-            cuda.capability()
-        binary = recipe.build_native(settings)
-        about = replace(about, build=f"{about.build}, {binary}")
-        return Tapped(about, Local(), str(binary), blas)
-    from harness.engines.container import Container, is_local
+        return _native(settings, to_run, *notes)
+    from harness.engines.container import is_local
 
     if settings.cuda and to_run and is_local(client):
         cuda.capability()
+    if settings.engine == "docker":
+        return _in_container(settings, client)
+    return _first_that_opens(
+        lambda: _in_container(settings, client),
+        lambda why: _native(settings, to_run, f"Darknet was built natively. {why}"),
+    )
+
+
+def _native(settings: Settings, to_run: bool, *notes: str) -> Tapped:
+    if settings.cuda and to_run:
+        cuda.capability()
+    binary = recipe.build_native(settings)
+    blas = wheel_blas()
+    if not (blas or settings.stock or settings.cuda):
+        notes += ("Darknet is many times faster after `pip install scipy-openblas32`.",)
+    made = f"{_recipe_name(settings, blas)}, {binary}"
+    about = Description("native", ORIGINAL, made, settings.cuda, notes)
+    return Tapped(about, Local(), str(binary), blas)
+
+
+def _in_container(settings: Settings, client: "DockerClient") -> Tapped:
+    from harness.engines.container import Container, is_local
+
     tag = recipe.build_image(settings, client)
-    about = replace(about, name="docker", build=f"{about.build}, image {tag}")
+    blas = "libopenblas.so.0"
+    made = f"{_recipe_name(settings, blas)}, image {tag}"
+    about = Description("docker", ORIGINAL, made, settings.cuda)
     host = Container(client, tag, settings.cuda, is_local(client) and sys.platform == "linux")
     return Tapped(about, host, "darknet", blas)
+
+
+def _recipe_name(settings: Settings, blas: str) -> str:
+    if settings.cuda:
+        return f"{recipe.SOURCE} with CUDA"
+    arithmetic = "OpenBLAS" if blas and not settings.stock else "its own arithmetic"
+    return f"{recipe.SOURCE} with {arithmetic}"
 
 
 def _container_engine(settings: Settings) -> "tuple[DockerClient | None, tuple[str, ...]]":

@@ -1,10 +1,14 @@
 """Scripts in a container, whose engine may be remote or rootless."""
 
+import os
 import socket
+import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import docker
@@ -25,16 +29,36 @@ _GUARD = (
 
 
 def connect() -> docker.DockerClient:
+    """The engine that Docker's settings name, or else Podman's, unless the user chose a host."""
     try:
-        client = docker.from_env(timeout=10)
-        client.ping()
+        return _answering(docker.from_env(timeout=10))
     except Exception as error:  # each transport has errors of its own, such as a failed ssh login
-        raise EngineError(
-            f"No container engine answers ({str(error)[:200]}). Start Docker or Podman's socket, "
-            "set DOCKER_HOST, or use --engine native."
-        ) from None
+        reason = str(error)[:200]
+    if not (os.environ.get("DOCKER_HOST") or os.environ.get("DOCKER_CONTEXT")):
+        for path in filter(os.path.exists, _podman_sockets()):
+            with suppress(*FAILURES):
+                return _answering(docker.DockerClient(f"unix://{path}", timeout=10))
+    raise EngineError(
+        f"No container engine answers ({reason}). Start Docker or Podman's socket (systemctl "
+        "--user start podman.socket), set DOCKER_HOST, or use --engine native."
+    )
+
+
+def _answering(client: docker.DockerClient) -> docker.DockerClient:
+    client.ping()
     client.api.timeout = 120
     return client
+
+
+def _podman_sockets() -> Iterator[Path]:
+    """The user's own service, the system's, and the virtual machine's on macOS."""
+    if runtime := os.environ.get("XDG_RUNTIME_DIR"):
+        yield Path(runtime, "podman/podman.sock")
+    elif hasattr(os, "getuid"):
+        yield Path(f"/run/user/{os.getuid()}/podman/podman.sock")
+    yield Path("/run/podman/podman.sock")
+    if sys.platform == "darwin":  # elsewhere the temporary folder is not the user's alone
+        yield Path(tempfile.gettempdir(), "podman/podman-machine-default-api.sock")
 
 
 def is_local(client: docker.DockerClient) -> bool:

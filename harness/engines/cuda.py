@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -41,18 +42,26 @@ def architectures(given: str, detect: bool) -> str:
 def nvcc() -> str | None:
     if home := os.environ.get("CUDA_HOME"):
         return shutil.which(f"{home}/bin/nvcc")
-    places = [
-        *(f"{prefix}/bin/nvcc" for prefix in wheel_prefixes()),
-        "nvcc",
-        "/usr/local/cuda/bin/nvcc",
-    ]
-    return next(filter(None, map(shutil.which, places)), None)
+    places = [*_in_wheels("*/bin/nvcc"), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, (shutil.which(str(place)) for place in places)), None)
 
 
-def wheel_prefixes() -> list[Path]:
-    """NVIDIA's wheels, which can supply the whole toolkit or only cuBLAS and cuRAND."""
-    libraries = (f"nvidia/*/lib/lib{name}.so*" for name in ("cublas", "curand"))
-    found = (
-        file for pattern in libraries for root in sys.path for file in Path(root).glob(pattern)
-    )
-    return sorted({file.absolute().parents[1] for file in found})
+def matching_wheels(compiler: str) -> list[Path]:
+    """NVIDIA's wheels of cuBLAS and cuRAND for this compiler's major version.
+
+    torch brings such wheels for its own version, which may need a newer driver.
+    """
+    if not shutil.which(compiler):
+        return []
+    banner = subprocess.run([compiler, "--version"], capture_output=True, errors="replace").stdout
+    release = re.search(r"release (\d+)\.", banner)
+    libraries = _in_wheels(f"*/lib/libcublas.so.{release[1]}") if release else []
+    if not libraries:
+        return []
+    prefix = libraries[0].parents[1]
+    # Before CUDA 13, each library has a folder of its own.
+    return [prefix, prefix.with_name("curand")] if prefix.name == "cublas" else [prefix]
+
+
+def _in_wheels(pattern: str) -> list[Path]:
+    return [file.absolute() for root in sys.path for file in Path(root, "nvidia").glob(pattern)]

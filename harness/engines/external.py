@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from harness.engines.job import (
@@ -32,6 +31,7 @@ from harness.errors import BadInput, EngineError
 from harness.files import sha256
 from harness.forks.fork import Fork
 from harness.forks.known import ALEXEYAB, HANK, ORIGINAL
+from harness.images.pictures import encode
 
 _MARK = b"\n==== end of text ====\n"
 _HEADLESS = "env -u DISPLAY -u WAYLAND_DISPLAY NVIDIA_TF32_OVERRIDE=0"
@@ -71,7 +71,7 @@ class External:
         if self.about.fork.writes_json:
             # hank-ai's would take an old out.json for an image.
             return f"rm -f out.json; {command} -dont_show <{LIST} >&2 || exit; cat out.json"
-        glyph = cv2.imencode(".png", np.zeros((8, 8, 3), np.uint8))[1].tobytes()
+        glyph = encode(np.zeros((8, 8, 3), np.uint8))
         (job.folder / "data/labels").mkdir(parents=True, exist_ok=True)
         for name in (f"{code}_{size}.png" for code in range(32, 127) for size in range(8)):
             (job.folder / "data/labels" / name).write_bytes(glyph)
@@ -145,6 +145,11 @@ def recognise(banner: str) -> tuple[Fork, bool] | None:
 def open_external(host: Host, binary: str, image: str = "") -> External:
     library, build = None, f"{binary} in {image}"
     if isinstance(host, Local):
+        if not shutil.which("timeout"):
+            raise EngineError(
+                "--darknet needs the `timeout` command. Install GNU coreutils (on macOS: brew "
+                "install coreutils), or use --image."
+            )
         if not (found := shutil.which(os.path.abspath(binary)) or shutil.which(binary)):
             raise BadInput(f"{binary}: expected darknet's executable, found none. Check the path.")
         binary = os.path.abspath(found)

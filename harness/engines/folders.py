@@ -33,7 +33,9 @@ def scratch() -> Iterator[Path]:
     for orphan in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):  # another user's, or still locked by its owner
             status = orphan.lstat()
-            if status.st_uid == os.getuid() and time.time() - status.st_mtime > 2:
+            # Windows has no user ids, and gives each user a temporary folder of their own.
+            is_ours = not hasattr(os, "getuid") or status.st_uid == os.getuid()
+            if is_ours and time.time() - status.st_mtime > 2:
                 with FileLock(orphan / "lock", timeout=0):
                     shutil.rmtree(orphan)
     with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:

@@ -73,11 +73,15 @@ class Job:
         """Write what `darknet detect` looks for in its working folder."""
         (self.folder / "cfg").mkdir(exist_ok=True)
         (self.folder / CFG).write_bytes(cfg.encode(self._stage_cfg(fork)))
-        (self.folder / DATA).write_text(f"classes={self.net.classes}\nnames=net.names\n")
+        self._write_lines(DATA, [f"classes={self.net.classes}", "names=net.names"])
         # Numbers stand in for the names, which darknet would copy into fixed buffers.
         count = self.net.classes if self.net.heads else 1
-        (self.folder / "net.names").write_text("".join(f"c{i}\n" for i in range(count)))
-        (self.folder / LIST).write_text("".join(f"{name}\n" for name in self.images))
+        self._write_lines("net.names", [f"c{i}" for i in range(count)])
+        self._write_lines(LIST, self.images)
+
+    def _write_lines(self, name: str, lines: list[str]) -> None:
+        """With the line ends of Linux, where darknet runs even if we do not."""
+        (self.folder / name).write_text("".join(f"{line}\n" for line in lines), newline="\n")
 
     def _stage_cfg(self, fork: Fork) -> str:
         """The user's own text, edited only where `fork` could not run this job with it."""

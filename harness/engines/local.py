@@ -1,9 +1,10 @@
 """Scripts on this machine."""
 
-import fcntl
 import os
+import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,9 @@ from dataclasses import dataclass
 from io import BufferedReader, IOBase
 from typing import IO, cast
 
+from harness.console import follow
 from harness.engines.job import Job, Process, with_status
+from harness.errors import EngineError
 
 
 @dataclass
@@ -25,13 +28,19 @@ class _Process:
 
 
 def widen(pipe: IOBase) -> None:
-    with suppress(OSError, AttributeError):  # a larger pipe is only faster
+    with suppress(OSError, ImportError, AttributeError):  # a larger pipe is only faster
+        import fcntl
+
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 class Local:
     @contextmanager
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
+        if sys.platform == "win32":
+            raise EngineError(
+                "We cannot run a darknet binary on Windows. Use WSL, --image or --engine opencv."
+            )
         # Standard input closes when we die, however we die, and that ends the whole group.
         guarded = (
             f"exec 3<&0 </dev/null; (cat <&3; kill -9 0) >/dev/null 2>&1 & {with_status(script)}"
@@ -54,3 +63,12 @@ class Local:
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
+
+
+def run_commands(title: str, *commands: list[object]) -> None:
+    """One after another, with progress."""
+    script = " && ".join(shlex.join(map(str, command)) for command in commands)
+    with Local().start(f"({script}) 2>&1") as process:
+        log = follow(title, (line.decode(errors="replace") for line in process.stdout))
+        if not process.log().endswith("status 0\n"):
+            raise EngineError(f"{title} failed:\n{log}")

@@ -4,25 +4,23 @@ import hashlib
 import io
 import os
 import platform
-import re
-import shlex
 import shutil
+import sys
 import tarfile
-from collections import deque
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from harness.console import progress, say
+from harness.console import follow, listed, say
 from harness.engines import cuda
 from harness.engines.folders import cache, scratch
 from harness.engines.job import cores
-from harness.engines.local import Local
+from harness.engines.local import run_commands
 from harness.engines.settings import Settings
-from harness.errors import EngineError
-from harness.files import existing, sha256, shipped, write_bytes
+from harness.engines.tarball import source_tarball
+from harness.errors import EngineError, HarnessError
+from harness.files import sha256, shipped, write_bytes
 
 if TYPE_CHECKING:
     from docker import DockerClient
@@ -36,77 +34,60 @@ def _fingerprint(*choices: object) -> str:
     return hashlib.sha256(repr((contents, choices)).encode()).hexdigest()[:16]
 
 
-def _follow(title: str, lines: Iterable[str]) -> str:
-    """Show progress, and return the last lines."""
-    last: deque[str] = deque(maxlen=8)
-    with progress(title) as show:
-        for line in filter(None, map(str.strip, lines)):
-            last.append(line)
-            show(line)
-    return "\n".join(last)
-
-
-def _run(title: str, *commands: list[object]) -> None:
-    script = " && ".join(shlex.join(map(str, command)) for command in commands)
-    with Local().start(f"({script}) 2>&1") as process:
-        log = _follow(title, (line.decode(errors="replace") for line in process.stdout))
-        if not process.log().endswith("status 0\n"):
-            raise EngineError(f"{title} failed:\n{log}")
-
-
-def _pinned_digest() -> str:
-    (digest,) = re.findall(r"^SHA256=(\w+)$", shipped("darknet/source.sh").read_text(), re.M)
-    return digest
-
-
-def _has_digest(path: Path, digest: str) -> bool:
-    return path.is_file() and sha256(path) == digest
-
-
 def _is_intact(binary: Path) -> bool:
     """A full disk or a cleaner may have damaged it since its digest was stored beside it."""
     stored = binary.with_suffix(".sha256")
     digest = stored.read_text(errors="replace") if stored.is_file() else ""
-    return _has_digest(binary, digest) and os.access(binary, os.X_OK)
+    return binary.is_file() and sha256(binary) == digest and os.access(binary, os.X_OK)
 
 
-def source_tarball(settings: Settings) -> Path:
-    """Debian's tarball, checked against its SHA-256."""
-    target = cache() / "source.tar.xz"
-    with FileLock(cache() / "source.lock"):
-        if settings.source or not _has_digest(target, _pinned_digest()):
-            given = [existing(settings.source, "darknet's source")] if settings.source else []
-            partial = target.with_suffix(".partial")
-            _run("Fetching darknet's source", ["sh", shipped("darknet/source.sh"), partial, *given])
-            partial.replace(target)
-    return target
+def make_variables(settings: Settings) -> list[str]:
+    if not settings.cuda:
+        return [f"STOCK={int(settings.stock)}", "ARCH="]
+    nvcc = cuda.nvcc() or "nvcc"
+    return [
+        "STOCK=1",
+        f"ARCH={cuda.architectures(settings.cuda_arch, detect=True)}",
+        f"NVCC={nvcc}",
+        f"CUDA_WHEELS={' '.join(map(str, cuda.matching_wheels(nvcc)))}",
+    ]
+
+
+def _require_tools(settings: Settings) -> None:
+    if missing := [tool for tool in ("gcc", "make", "tar", "xz") if not shutil.which(tool)]:
+        raise EngineError(
+            f"Darknet cannot be built here without {' and '.join(missing)}. Install gcc, make and "
+            "xz (on Debian: apt install gcc libc6-dev make xz-utils), or start Docker or Podman."
+        )
+    if settings.cuda and not cuda.nvcc():
+        raise EngineError(
+            "Darknet cannot be built here without nvcc. Install the CUDA toolkit, or start Docker "
+            "or Podman."
+        )
 
 
 def build_native(settings: Settings) -> Path:
-    variables = [f"STOCK={int(settings.stock or settings.cuda)}", "ARCH="]
-    if settings.cuda:
-        variables[1] += cuda.architectures(settings.cuda_arch, detect=True)
-        variables.append(f"NVCC={cuda.nvcc() or 'nvcc'}")
-        variables.append(f"CUDA_PREFIXES={' '.join(map(str, cuda.wheel_prefixes()))}")
+    if sys.platform != "linux":
+        raise EngineError(
+            "A native build of darknet needs Linux, since it links with GNU ld's --wrap. Start "
+            "Docker or Podman, or on Windows use WSL."
+        )
+    variables = make_variables(settings)
     binary = cache() / f"darknet-{_fingerprint(variables, platform.machine(), platform.libc_ver())}"
     if _is_intact(binary):
         return binary
-    missing = [tool for tool in ("gcc", "make", "tar", "xz") if not shutil.which(tool)]
-    if missing := missing + ["nvcc"] * (settings.cuda and not cuda.nvcc()):
-        raise EngineError(
-            f"Darknet cannot be built here without {' and '.join(missing)}. Install "
-            f"{'the CUDA toolkit' if 'nvcc' in missing else 'gcc, make and xz'} (on Debian: apt "
-            "install gcc libc6-dev make xz-utils), or start Docker or Podman."
-        )
+    _require_tools(settings)
     with FileLock(cache() / "native.lock"), scratch() as folder:
         if not _is_intact(binary):
+            tarball = source_tarball(settings)
             say("Building darknet natively. This happens once.")
-            partial, source = cache() / "darknet.partial", folder / "source"
-            _run(
+            partial = cache() / "darknet.partial"
+            source = folder / "source"
+            run_commands(
                 "Building darknet",
                 ["cp", *(shipped(f"darknet/{name}") for name in RECIPE), folder],
                 ["mkdir", source],
-                ["tar", "-xf", source_tarball(settings), "-C", source, "--strip-components=1"],
+                ["tar", "-xf", tarball, "-C", source, "--strip-components=1"],
                 ["env", *variables, "make", "-s", "-C", folder, f"-j{cores()}"],
                 ["cp", folder / "darknet", partial],
             )
@@ -115,29 +96,40 @@ def build_native(settings: Settings) -> Path:
     return binary
 
 
-def build_image(settings: Settings, client: "DockerClient") -> str:
-    from harness.engines.container import FAILURES, LABEL, is_local
-
-    dockerfile = shipped(f"docker/{'cuda' if settings.cuda else 'cpu'}.Dockerfile")
+def _build_arguments(settings: Settings, is_local: bool) -> dict[str, str]:
     arguments = {"BASE": settings.base_image} if settings.base_image else {}
-    if settings.cuda:
-        arguments |= {"DEBIAN": settings.base_image} if settings.base_image else {}
-        arguments["ARCH"] = cuda.architectures(settings.cuda_arch, is_local(client))
-    else:
-        arguments["STOCK"] = str(int(settings.stock))
-    tag = f"{LABEL}:{_fingerprint(dockerfile.read_bytes(), arguments)}"
+    if not settings.cuda:
+        return arguments | {"STOCK": str(int(settings.stock))}
+    return arguments | {"ARCH": cuda.architectures(settings.cuda_arch, is_local)}
+
+
+def _build_context(settings: Settings, dockerfile: Path) -> io.BytesIO:
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w", dereference=True) as tar:
         tar.add(dockerfile, "Dockerfile")
         for name in RECIPE:
             tar.add(shipped(f"darknet/{name}"), f"recipe/{name}")
         if settings.source:
-            tar.add(existing(settings.source, "darknet's source"), "recipe/given.tar.xz")
+            tar.add(source_tarball(settings), "recipe/given.tar.xz")
     context.seek(0)
+    return context
+
+
+def build_image(settings: Settings, client: "DockerClient") -> str:
+    from harness.engines.container import FAILURES, LABEL, is_local
+    from harness.engines.credentials import skip_broken_helpers
+
+    dockerfile = shipped(f"docker/{'cuda' if settings.cuda else 'cpu'}.Dockerfile")
+    arguments = _build_arguments(settings, is_local(client))
+    tag = f"{LABEL}:{_fingerprint(dockerfile.read_bytes(), arguments)}"
+    if settings.cuda and settings.base_image and settings.source:
+        arguments["SOURCE_BASE"] = settings.base_image  # nothing to fetch, so pull no Debian
+    broken_helpers = skip_broken_helpers(client)
     try:
         with FileLock(cache() / "image.lock"):
             if client.api.images(tag):
                 return tag
+            context = _build_context(settings, dockerfile)
             say(f"Building darknet in the image {tag}. This happens once.")
             # apt needs a network, and some engines run without a bridge.
             bridged = any(network["Driver"] == "bridge" for network in client.api.networks())
@@ -152,12 +144,24 @@ def build_image(settings: Settings, client: "DockerClient") -> str:
                 decode=True,
             )
             texts = (e.get("stream") or e.get("error") or e.get("status", "") for e in events)
-            log = _follow("Building darknet", (x for text in texts for x in text.splitlines()))
+            log = follow("Building darknet", (x for text in texts for x in text.splitlines()))
             if client.api.images(tag):
                 return tag
+    except HarnessError:
+        raise
     except Exception as error:  # a broken stream raises whatever the HTTP library likes
         log = str(error) if isinstance(error, FAILURES) else repr(error)
-    raise EngineError(
-        f"Building darknet's image failed:\n{log}\n"
-        "Name a reachable base with --base-image, or use --engine native."
+    raise EngineError(f"Building darknet's image failed:\n{log}\n{_image_advice(broken_helpers)}")
+
+
+def _image_advice(broken_helpers: list[str]) -> str:
+    advice = (
+        "If the base image cannot be pulled, name another with --base-image. If the source cannot "
+        "be fetched, pass --source. Or use --engine native."
+    )
+    if not broken_helpers:
+        return advice
+    return (
+        f"{advice} If the base needs a login, repair {listed(broken_helpers)}, which Docker's "
+        "config.json names and which does not work."
     )

@@ -58,7 +58,7 @@ def archive(folder: Path) -> Iterator[bytes]:
     """A tar stream that any user can read, made without another copy of the weights."""
     (folder / "ready").touch()
     for path in sorted([folder, *folder.rglob("*")], key=lambda path: path.name == "ready"):
-        entry = tarfile.TarInfo(str(path.relative_to(folder.parent)))
+        entry = tarfile.TarInfo(path.relative_to(folder.parent).as_posix())
         entry.mode = 0o777
         if path.is_dir():
             entry.type = tarfile.DIRTYPE

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-import cv2
-import imagesize
 import numpy as np
+from PIL import Image
 
 from harness.errors import BadInput
 from harness.formats.layer import dims
+from harness.images import pictures
+from harness.images.tiff import lzw_samples
 
 MAX_VALUES = 600_000_000  # 200 megapixels in colour
 _RGBA = 4
@@ -24,15 +25,13 @@ def decode(path: Path, channels: int = 3) -> np.ndarray:
         is_tiff = path.suffix.lower() in (".tif", ".tiff")
         if is_tiff and (bands := _bands(path, channels)) is not None:
             return _from_array(path, bands)
-        _check_size(path, (*imagesize.get(path), 3))
-        pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR_RGB)
+        with pictures.opened(path) as picture:
+            _check_size(path, (*picture.size, 3))
+            return pictures.upright_rgb(picture)
     except BadInput:
         raise
     except Exception as error:  # each decoder has its own ways to say "broken file"
         raise BadInput(f"{path}: cannot read this image ({error}). Save it again.") from None
-    if pixels is None:
-        raise BadInput(f"{path}: expected an image, found data that does not decode. Replace it.")
-    return pixels
 
 
 def _check_size(path: Path, shape: tuple[int, ...]) -> None:
@@ -50,12 +49,10 @@ def _bands(path: Path, channels: int) -> np.ndarray | None:
         page = series.keyframe
         is_rgba = page.photometric == tifffile.PHOTOMETRIC.RGB and series.shape[2:] == (_RGBA,)
         is_picture = series.shape[2:] in ((), (3,)) or (is_rgba and channels != _RGBA)
-        if is_picture and series.dtype.kind == "u":
+        if is_picture and series.dtype.kind == "u" and series.dtype.itemsize <= 2:
             return None
-        if is_rgba and page.compression == tifffile.COMPRESSION.LZW:
-            # This is how OpenCV saves four bands, and tifffile has no LZW decoder of its own.
-            bands = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)
-            return np.asarray(bands)[..., [2, 1, 0, 3]]
+        if is_rgba and page.compression == tifffile.COMPRESSION.LZW:  # as OpenCV saves four bands
+            return lzw_samples(file)
         return np.asarray(series.asarray())
 
 
@@ -79,12 +76,11 @@ def _from_array(path: Path, array: np.ndarray) -> np.ndarray:
 
 
 def preview(path: Path, longest: int) -> np.ndarray:
-    """A BGR picture to draw on."""
+    """An RGB picture to draw on."""
     pixels = decode(path)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
         pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)
     ratio = longest / max(pixels.shape[:2])
-    size = [max(1, round(side * ratio)) for side in pixels.shape[1::-1]]
-    method = cv2.INTER_AREA if ratio < 1 else cv2.INTER_CUBIC
-    return cv2.resize(np.ascontiguousarray(pixels[..., ::-1]), size, interpolation=method)
+    width, height = (max(1, round(side * ratio)) for side in pixels.shape[1::-1])
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from harness.errors import BadInput
 from harness.formats.layer import Shape
 from harness.images.decoding import decode
 from harness.images.finding import find_images
+from harness.images.resizing import Size, averaged, bilinear, corner_to_corner
 
 LETTERBOX, STRETCH, CROP = FITS = "letterbox", "stretch", "crop"
-Size = tuple[int, int]  # width, height
-_OPENCV_CHANNELS = 4  # the most that it resizes at once
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
+_FIXED_LUMA, _LUMA_BITS = np.array([9798, 19235, 3735], np.int32), 15  # as OpenCV rounds it
 
 
 @dataclass(frozen=True)
@@ -67,25 +67,18 @@ def _scaled_size(size: Size, canvas: Size, how: str) -> Size:
 
 def _resized(pixels: np.ndarray, size: Size, aligns_corners: bool | None) -> np.ndarray:
     if aligns_corners:
-        return _corner_to_corner(pixels, size)
+        return corner_to_corner(pixels, size)
     shrinks = size[0] < pixels.shape[1] or size[1] < pixels.shape[0]
-    method = cv2.INTER_AREA if aligns_corners is None and shrinks else cv2.INTER_LINEAR
-    starts = range(0, pixels.shape[2], _OPENCV_CHANNELS)
-    groups = [pixels[..., start : start + _OPENCV_CHANNELS] for start in starts]
-    return np.dstack([cv2.resize(group, size, interpolation=method) for group in groups])
+    if aligns_corners is None and shrinks:
+        return averaged(pixels, size)
+    return bilinear(pixels, size)
 
 
-def _corner_to_corner(pixels: np.ndarray, size: Size) -> np.ndarray:
-    """Mirrors image.c:resize_image: bilinear, from the first pixel's centre to the last one's."""
-    resized = pixels
-    for axis, length in enumerate(reversed(size)):
-        last = pixels.shape[axis] - 1
-        positions = np.linspace(0, last, length)
-        before = positions.astype(int)
-        after = np.minimum(before + 1, last)
-        share = (positions - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-        resized = resized.take(before, axis) * (1 - share) + resized.take(after, axis) * share
-    return resized.round().astype(np.uint8) if pixels.dtype == np.uint8 else resized
+def _grey(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype != np.uint8:
+        return pixels @ _LUMA
+    half = 1 << (_LUMA_BITS - 1)
+    return ((pixels @ _FIXED_LUMA + half) >> _LUMA_BITS).astype(np.uint8)
 
 
 def _with_channels(path: Path, pixels: np.ndarray, count: int) -> np.ndarray:
@@ -93,7 +86,7 @@ def _with_channels(path: Path, pixels: np.ndarray, count: int) -> np.ndarray:
     if found == count or (found, count) == (1, 3):
         return pixels
     if (found, count) == (3, 1):
-        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+        return _grey(pixels)[..., None]
     if found != 3:
         raise BadInput(f"{path}: expected {count} channels, as in the cfg, found {found}.")
     # Shifted copies stand in for the other bands: they differ, so a mix-up of channels shows.

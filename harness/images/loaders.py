@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import cv2
-import numpy as np
-
 from harness.console import listed
+from harness.images.pictures import is_turned
 
 _BEYOND_STB = (".tif", ".tiff", ".webp")
 _START = 256  # bytes, in which a JPEG's EXIF segment begins
@@ -27,9 +25,5 @@ def loader_notes(paths: Sequence[Path]) -> Iterator[str]:
 
 def _is_turned(path: Path) -> bool:
     with path.open("rb") as file:
-        if b"Exif\0\0" not in file.read(_START):
-            return False
-    data, small = np.fromfile(path, np.uint8), cv2.IMREAD_REDUCED_GRAYSCALE_8
-    upright = cv2.imdecode(data, small)
-    as_stored = cv2.imdecode(data, small | cv2.IMREAD_IGNORE_ORIENTATION)
-    return not np.array_equal(np.asarray(upright), np.asarray(as_stored))
+        has_exif = b"Exif\0\0" in file.read(_START)
+    return has_exif and is_turned(path)

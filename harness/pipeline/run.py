@@ -9,6 +9,7 @@ from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Engine, Job
 from harness.engines.settings import Settings
 from harness.errors import EngineError
+from harness.files import link_or_copy
 from harness.formats.outputs import guard, weights_output
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import find_images
@@ -78,7 +79,7 @@ def _is_undeployable(findings: Findings) -> bool:
 def _stage_weights(findings: Findings, folder: Path) -> WeightsFile:
     path, source = folder / WEIGHTS, findings.reference.source
     if file := findings.reference.users_weights:
-        path.symlink_to(file.path.absolute())
+        link_or_copy(file.path, path)
         return file
     with path.open("wb") as out:
         write_weights(out, source.net.weighted, source.params, findings.request.verbatim)

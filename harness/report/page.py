@@ -4,11 +4,11 @@ import base64
 import math
 from pathlib import Path
 
-import cv2
 import jinja2
 
 from harness.console import printable
 from harness.images import preview
+from harness.images.pictures import encode
 from harness.report import text
 from harness.verify.result import ImageResult, Result
 
@@ -23,8 +23,8 @@ def _height(error: float) -> float:
 
 
 def _thumbnail(image: ImageResult) -> str:
-    jpeg = cv2.imencode(".jpg", preview(Path(image.path), 560), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg.tobytes()).decode()
+    jpeg = encode(preview(Path(image.path), 560), "JPEG", quality=80)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
 def as_html(result: Result) -> bytes:

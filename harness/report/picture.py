@@ -2,46 +2,45 @@
 
 from pathlib import Path
 
-import cv2
 import numpy as np
+from PIL import Image, ImageDraw
 
 from harness.images import preview
+from harness.images.pictures import encode
 from harness.report.text import shown
 from harness.verify.result import ImageResult, Result
 
 SIDE, COLUMNS, MOST_IMAGES = 384, 4, 12
-TORCH, DARKNET, UNMATCHED = (0, 176, 255), (255, 183, 0), (46, 34, 207)  # BGR
+TORCH, DARKNET, UNMATCHED = (255, 176, 0), (0, 183, 255), (207, 34, 46)
+_FONT_SIZE, _LABEL_HEIGHT = 13, 16
+_FARTHEST = 9999  # pixels. An overflowed box is still drawn
 
 
-def _label(canvas: np.ndarray, words: str, at: tuple[int, int], colour: tuple[int, ...]) -> None:
-    (width, height), _ = cv2.getTextSize(words, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
-    cv2.rectangle(canvas, (at[0], at[1] - height - 6), (at[0] + width + 4, at[1]), colour, -1)
-    cv2.putText(
-        canvas,
-        words,
-        (at[0] + 2, at[1] - 4),
-        cv2.FONT_HERSHEY_SIMPLEX,
-        0.45,
-        (0, 0, 0),
-        1,
-        cv2.LINE_AA,
-    )
+def _label(canvas: Image.Image, words: str, at: tuple[int, int], colour: tuple[int, ...]) -> None:
+    """`at` is the lower left corner."""
+    left, bottom = at
+    top = bottom - _LABEL_HEIGHT
+    draw = ImageDraw.Draw(canvas)
+    width = draw.textlength(words, font_size=_FONT_SIZE)
+    draw.rectangle((left, top, left + width + 4, bottom), colour)
+    draw.text((left + 2, top), words, "black", font_size=_FONT_SIZE)
 
 
 def _tile(image: ImageResult) -> np.ndarray:
-    picture, tile = preview(Path(image.path), SIDE), np.full((SIDE, SIDE, 3), 255, np.uint8)
-    tile[: picture.shape[0], : picture.shape[1]] = picture
+    tile = Image.new("RGB", (SIDE, SIDE), "white")
+    tile.paste(Image.fromarray(preview(Path(image.path), SIDE)))
+    draw = ImageDraw.Draw(tile)
     for boxes, colour, thickness in ((image.torch, TORCH, 5), (image.darknet, DARKNET, 2)):
         for box in (box for box in boxes if box.box):
-            x, y, w, h = (
-                np.clip(np.multiply(box.box, SIDE / max(image.size)), -9999, 9999)
-                .astype(int)
-                .tolist()
-            )
-            cv2.rectangle(tile, (x, y, w, h), colour if box.matched else UNMATCHED, thickness)
+            scaled = np.nan_to_num(np.multiply(box.box, SIDE / max(image.size)))
+            x, y, w, h = scaled.clip(-_FARTHEST, _FARTHEST).astype(int).tolist()
+            out = thickness // 2  # Pillow draws inwards, and both sides' lines share a middle
+            corners = (x - out, y - out, x + max(w, 0) + out, y + max(h, 0) + out)
+            draw.rectangle(corners, outline=colour if box.matched else UNMATCHED, width=thickness)
             if colour == DARKNET:
-                _label(tile, f"{ascii(box.name)[1:-1]} {box.score:.2f}", (x, max(y, 16)), colour)
-    return np.pad(tile, ((2, 2), (2, 2), (0, 0)), constant_values=255)
+                words = f"{ascii(box.name)[1:-1]} {box.score:.2f}"
+                _label(tile, words, (x, max(y, _LABEL_HEIGHT)), colour)
+    return np.pad(np.asarray(tile), ((2, 2), (2, 2), (0, 0)), constant_values=255)
 
 
 def as_png(result: Result) -> bytes:
@@ -51,7 +50,7 @@ def as_png(result: Result) -> bytes:
     columns = min(COLUMNS, len(tiles))
     tiles += [np.full_like(tiles[0], 255)] * (-len(tiles) % columns)
     sheet = np.vstack([np.hstack(tiles[i : i + columns]) for i in range(0, len(tiles), columns)])
-    sheet = np.pad(sheet, ((0, 26), (0, 0), (0, 0)), constant_values=255)
+    canvas = Image.fromarray(np.pad(sheet, ((0, 26), (0, 0), (0, 0)), constant_values=255))
     for i, (words, colour) in enumerate((("PyTorch", TORCH), ("darknet", DARKNET))):
-        _label(sheet, words, (4 + 70 * i, len(sheet) - 5), colour)
-    return cv2.imencode(".png", sheet)[1].tobytes()
+        _label(canvas, words, (4 + 70 * i, canvas.height - 5), colour)
+    return encode(np.asarray(canvas))

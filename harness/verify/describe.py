@@ -3,8 +3,8 @@
 import platform
 from importlib.metadata import version
 
-import cv2
 import numpy as np
+import PIL
 import torch
 
 from harness.engines.job import Description
@@ -19,7 +19,7 @@ def versions(about: Description | None) -> dict[str, str]:
     if about:
         found["engine"] = about.build
     found["python"] = platform.python_version()
-    return found | {module.__name__: str(module.__version__) for module in (torch, np, cv2)}
+    return found | {module.__name__: str(module.__version__) for module in (torch, np, PIL)}
 
 
 def layers(

@@ -5,7 +5,6 @@ Each trial is a tiny detector whose one box shows the fault, so a build needs no
 
 from dataclasses import dataclass, field
 
-import cv2
 import numpy as np
 
 from harness.causes import Difference
@@ -17,6 +16,7 @@ from harness.formats.network import Network, parse_network
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images import STRETCH
+from harness.images.pictures import encode
 from harness.sources.source import Source
 from harness.verify.compare import TOLERANCE
 from harness.verify.staging import stage_images
@@ -80,7 +80,7 @@ def fails(engine: Engine, trial: Trial, timeout: float) -> bool:
         with (folder / WEIGHTS).open("wb") as out:
             write_weights(out, net.weighted, params)
         picture = folder / "stripe.png"
-        picture.write_bytes(cv2.imencode(".png", pixels)[1].tobytes())
+        picture.write_bytes(encode(pixels))
         job = Job(folder, net, timeout, _THRESHOLD)
         staged = stage_images(job, [picture], STRETCH, aligns_corners=True)
         file = WeightsFile(folder / WEIGHTS)

@@ -11,6 +11,7 @@ import pytest
 import harness
 from harness.engines import opencv, recipe
 from harness.engines.settings import settle
+from harness.engines.tarball import source_tarball
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENE, SCENES, cli, converted, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
@@ -23,7 +24,7 @@ MANY = ["--images", SCENES] * 150
 def private(here):
     """Its own temporary folder and cache, holding only the source."""
     (here / "tmp").mkdir(), (here / "cache").mkdir()
-    shutil.copy(recipe.source_tarball(settle({})), here / "cache")
+    shutil.copy(source_tarball(settle({})), here / "cache")
     return {"TMPDIR": str(here / "tmp"), "DARKNET_HARNESS_CACHE": str(here / "cache")}
 
 

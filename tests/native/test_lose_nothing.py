@@ -13,6 +13,7 @@ import harness
 from harness import BadInput, EngineError
 from harness.engines import recipe
 from harness.engines.settings import settle
+from harness.engines.tarball import source_tarball
 from tests.support.common import CFG, CHECKPOINT, COMMAND, NAMES, SCENE, cli, passed, sample
 
 REPORTS = {"json": "r.json", "junit": "r.xml", "html": "r.html", "summary": "r.md"}
@@ -178,7 +179,7 @@ def test_an_old_pass_does_not_survive_an_error(here, options, error, cause):
 
 @pytest.mark.slow
 def test_a_damaged_cache_heals_itself(here, monkeypatch):
-    tarball = recipe.source_tarball(settle({}))
+    tarball = source_tarball(settle({}))
     binary = recipe.build_native(settle({}))
     (here / "cache").mkdir()
     for path in (tarball, binary, binary.with_suffix(".sha256")):

@@ -1,4 +1,5 @@
 import struct
+import zlib
 
 import cv2
 import numpy as np
@@ -45,6 +46,7 @@ def test_any_size_fits(here, size):
 def test_too_large_is_refused_before_decoding(here):
     png = bytearray(cv2.imencode(".png", RGB)[1])
     png[16:24] = struct.pack(">II", 30_000, 30_000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (here / "a.png").write_bytes(png)
     with pytest.raises(BadInput, match="200 megapixels"):
         decode(here / "a.png")

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-import cv2
 import numpy as np
 import torch
 
@@ -40,7 +39,10 @@ def contained_side_effects() -> Iterator[None]:
         afterwards.enter_context(warnings.catch_warnings(action="ignore"))
         afterwards.enter_context(np.printoptions())
         afterwards.enter_context(torch._tensor_str.printoptions())
-        afterwards.callback(cv2.setNumThreads, cv2.getNumThreads())
+        with suppress(ImportError):  # OpenCV need not be installed
+            import cv2
+
+            afterwards.callback(cv2.setNumThreads, cv2.getNumThreads())
         afterwards.callback(torch.set_num_threads, torch.get_num_threads())
         _restore_functions(afterwards)
         for logger in (logging.getLogger(), logging.getLogger("ultralytics")):
@@ -55,7 +57,7 @@ def contained_side_effects() -> Iterator[None]:
 
 def _restore_functions(afterwards: ExitStack) -> None:
     for module_name, names in _PATCHED.items():
-        with suppress(ImportError):  # Pillow need not be installed
+        with suppress(ImportError):  # OpenCV need not be installed
             module = __import__(module_name, fromlist=names)
             for name in names:
                 afterwards.callback(setattr, module, name, getattr(module, name))

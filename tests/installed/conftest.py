@@ -1,0 +1,6 @@
+"""These tests run the installed wheel where there is no OpenCV, as `tox -e wheel` sets it up."""
+
+from importlib.util import find_spec
+
+if find_spec("cv2"):
+    collect_ignore_glob = ["*"]
