@@ -1,7 +1,7 @@
 """TIFF's LZW compression, which tifffile leaves to a large package that we do not require."""
 
 import io
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import TiffImagePlugin
@@ -30,7 +30,7 @@ def lzw_samples(file: "TiffFile") -> np.ndarray:
     as_grey = io.BytesIO()
     tifffile.imwrite(
         as_grey,
-        (strip for strip, _ in strips),
+        (cast(bytes, strip) for strip, _ in strips),
         shape=(height, width * samples * depth),
         dtype=np.uint8,
         rowsperstrip=page.rowsperstrip,

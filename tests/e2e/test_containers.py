@@ -1,12 +1,15 @@
 """What is particular to containers: isolation, clean-up, and other engines."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import socketserver
 import subprocess
+import tempfile
 import threading
+import uuid
 from contextlib import contextmanager, suppress
 
 import docker
@@ -14,7 +17,7 @@ import pytest
 
 import harness
 from harness.engines import recipe
-from harness.engines.container import LABEL, Container
+from harness.engines.container import LABEL, Container, connect
 from harness.engines.settings import settle
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENES, cli, passed
@@ -225,3 +228,47 @@ def test_an_interrupted_build_leaves_nothing(client, here):
 
 def test_the_golden_pair_and_a_fault(client, here, golden):
     assert golden_passes_and_a_fault_fails(golden, engine="docker").engine == "docker"
+
+
+@pytest.fixture
+def new_base(client):
+    """A name for the base that no build has used. Docker's own cache makes that build quick."""
+    base = os.environ.get("DARKNET_HARNESS_BASE_IMAGE", "debian:bookworm-slim")
+    recipe.build_image(settle({}), client)
+    name = f"darknet-harness-test-base:{uuid.uuid4().hex}"
+    client.images.get(base).tag(name)
+    yield name
+    client.images.remove(recipe.build_image(settle({"base_image": name}), client))
+    client.images.remove(name)
+
+
+def test_stale_credential_helpers_do_not_stop_a_build(new_base, here, monkeypatch):
+    config = {"credsStore": "gone", "credHelpers": {"registry.invalid": "also-gone"}}
+    (here / "config.json").write_text(json.dumps(config))
+    monkeypatch.setenv("DOCKER_CONFIG", str(here))
+    done = cli("build", "--engine", "docker", "--base-image", new_base)
+    assert done.returncode == 0, done.stderr
+    assert "Building darknet in the image" in done.stderr
+    with pytest.raises(harness.EngineError, match="repair docker-credential-gone, docker-cred"):
+        harness.build(engine="docker", base_image="Not A Name")
+
+
+def test_auto_builds_natively_where_the_image_cannot_be_built(client):
+    result = passed(harness.demo(engine="auto", base_image="Not A Name"))
+    assert result.engine == "native"
+    assert any("built natively. Building darknet's image failed" in note for note in result.notes)
+
+
+def test_podmans_usual_socket_is_found(engine_socket, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # a socket's path has to be short
+        os.mkdir(f"{folder}/podman")
+        os.symlink(engine_socket, f"{folder}/podman/podman.sock")
+        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{folder}/none.sock")
+        with pytest.raises(harness.EngineError, match="No container engine answers"):
+            connect()  # the user's choice of a host stands
+        monkeypatch.delenv("DOCKER_HOST")
+        monkeypatch.setattr(
+            docker, "from_env", lambda **_: docker.DockerClient(f"unix://{folder}/none.sock")
+        )
+        assert passed(harness.demo(engine="docker")).engine == "docker"

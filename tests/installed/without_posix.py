@@ -11,12 +11,15 @@ import os
 import pkgutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
 platform, checkpoint, cfg, image = sys.argv[1:]
 POSIX_MODULES = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}
-POSIX_IN_OS = ["O_NONBLOCK", "O_TMPFILE", "fchmod", "fchown", "fork", "geteuid", "getgid", "getuid", "killpg", "mkfifo", "posix_fallocate", "pread", "pwrite", "sched_getaffinity", "setsid", "statvfs", "sysconf", "uname"]
+POSIX_IN_OS = {"O_NONBLOCK", "O_TMPFILE", "fchmod", "fchown", "fork", "geteuid", "getgid", "getuid"}
+POSIX_IN_OS |= {"killpg", "mkfifo", "posix_fallocate", "pread", "pwrite", "sched_getaffinity"}
+POSIX_IN_OS |= {"setsid", "statvfs", "sysconf", "uname"}
 real_import = builtins.__import__
 
 
@@ -65,7 +68,8 @@ builtins.__import__ = restricted_import
 Path.symlink_to = no_privilege
 for module in pkgutil.walk_packages(importlib.import_module("harness").__path__, "harness."):
     if not module.name.endswith("__main__"):
-        importlib.import_module(module.name)
+        with suppress(ModuleNotFoundError):  # of an extra
+            importlib.import_module(module.name)
 
 model = ["--model", "harness.sample.model:ShapesYolo", "--size", "192x192"]
 for command in (

@@ -3,13 +3,14 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import cv2
 import pytest
 
 import harness
-from harness.engines import opencv, recipe
+from harness.engines import opencv_copy, recipe
 from harness.engines.settings import settle
 from harness.engines.tarball import source_tarball
 from tests.conftest import need
@@ -45,7 +46,7 @@ def test_without_openblas_it_does_not_claim_to_use_it(monkeypatch):
 def test_with_neither_it_says_what_to_install(here, private):
     env = private | {"DOCKER_HOST": f"unix://{here}/none.sock", "PATH": str(here)}
     for engine, advice in (("auto", "apt install gcc"), ("docker", "Start Docker")):
-        done = cli("demo", "--engine", engine, env=env)
+        done = cli("build", "--engine", engine, env=env)
         assert done.returncode == 3
         assert advice in done.stderr
 
@@ -161,9 +162,8 @@ def test_exit_code_0_is_not_trusted(here, script):
         harness.demo(darknet="darknet")
 
 
-def test_opencv_5_says_what_to_install():
-    if opencv.available():
-        assert cv2.__version__.startswith("4.")
-    else:
-        with pytest.raises(harness.EngineError, match="opencv-python-headless<5"):
-            harness.demo(engine="opencv")
+def test_opencv_5_is_left_alone_and_our_own_copy_runs():
+    result = passed(harness.demo(engine="opencv", images=SCENE))
+    is_our_copy = opencv_copy.VERSION in result.versions["engine"]
+    assert is_our_copy == (not cv2.__version__.startswith("4."))
+    assert sys.modules["cv2"] is cv2
