@@ -16,9 +16,9 @@ jobs:
           - { tox: unit, os: ubuntu-latest, python: "3.11" }
           - { tox: oldest, os: ubuntu-latest, python: "3.14" }
           - { tox: e2e, os: ubuntu-latest, python: "3.11" }
-          - { tox: wheel, os: ubuntu-latest, python: "3.11" }
-          - { tox: wheel, os: windows-latest, python: "3.11" }
-          - { tox: wheel, os: macos-latest, python: "3.11" }
+          - { tox: installed, os: ubuntu-latest, python: "3.11" }
+          - { tox: installed, os: windows-latest, python: "3.11" }
+          - { tox: installed, os: macos-latest, python: "3.11" }
     env:
       DARKNET_HARNESS_REQUIRE: container
     steps:

@@ -123,9 +123,8 @@ def test_a_project_with_its_own_harness_module():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the other tests are the real thing here")
-@pytest.mark.parametrize("platform", ["win32", "darwin"])
-def test_what_needs_no_build_runs_without_posix(platform):
+def test_what_needs_no_build_runs_without_posix():
     script = Path(__file__).with_name("without_posix.py")
-    done = run(platform, CHECKPOINT, CFG, SCENE, program=[sys.executable, script])
+    done = run(CHECKPOINT, CFG, SCENE, program=[sys.executable, script])
     assert done.returncode == 0, done.stdout + done.stderr
     assert "needs Linux, since it links with GNU ld's --wrap" in done.stderr

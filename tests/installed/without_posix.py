@@ -1,4 +1,4 @@
-"""Usage: without_posix.py PLATFORM CHECKPOINT CFG IMAGE
+"""Usage: without_posix.py CHECKPOINT CFG IMAGE
 
 Runs the commands with what Windows lacks hidden from our code. Other packages, which have code
 of their own for Windows, still see this machine as it is.
@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-platform, checkpoint, cfg, image = sys.argv[1:]
+checkpoint, cfg, image = sys.argv[1:]
 POSIX_MODULES = {"fcntl", "grp", "posix", "pty", "pwd", "resource", "termios"}
 POSIX_IN_OS = {"O_NONBLOCK", "O_TMPFILE", "fchmod", "fchown", "fork", "geteuid", "getgid", "getuid"}
 POSIX_IN_OS |= {"killpg", "mkfifo", "posix_fallocate", "pread", "pwrite", "sched_getaffinity"}
@@ -28,7 +28,7 @@ def likeness(module, without=(), **changes):
 
     def attribute(name):
         if name in without:
-            raise AttributeError(f"{module.__name__} has no {name} on {platform}")
+            raise AttributeError(f"{module.__name__} has no {name} on Windows")
         return changes.get(name) or getattr(module, name)
 
     copy.__getattr__ = attribute
@@ -43,7 +43,7 @@ LIKENESSES = {
     "ctypes": likeness(ctypes, CDLL=lambda name: ctypes.CDLL(os.fspath(name))),
     "os": likeness(os, POSIX_IN_OS),
     "signal": likeness(signal, ["SIGHUP", "SIGKILL", "SIGPIPE"]),
-    "sys": likeness(sys, platform=platform),
+    "sys": likeness(sys, platform="win32"),
 }
 
 
