@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, cast
+from subprocess import PIPE
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -47,26 +49,19 @@ class OpenCV:
     @contextmanager
     def run(self, job: Job, threads: int) -> Iterator[Iterator[Record]]:
         job.stage(OPENCV)
-        with self._start(_plan(job), job.folder, threads) as outputs:
-            yield _with_candidates(outputs, job)
-
-    def _start(
-        self, plan: Plan, folder: Path, threads: int
-    ) -> AbstractContextManager[Iterator[Record]]:
         if self._cv2:
-            return nullcontext(_in_this_process(self._cv2, plan))
-        return _in_another_process(self._copy, plan, folder, threads)
+            yield _with_candidates(_in_this_process(self._cv2, job), job)
+            return
+        with _in_another_process(self._copy, job, threads) as outputs:
+            yield _with_candidates(outputs, job)
 
 
 def _plan(job: Job) -> Plan:
-    inputs = [str(job.folder / f"{name}.npy") for name in job.images]
-    for name, file in zip(job.images, inputs, strict=True):
-        np.save(file, job.input(name))
     net = job.net
     return Plan(
         cfg=str(job.folder / CFG),
         weights=str(job.folder / WEIGHTS),
-        inputs=inputs,
+        shape=[1, *net.shape],
         ends=[layer.index for layer in net.heads or net.outputs],
         # An identity here, and without an output in darknet.
         skipped=[layer.index for layer in net.layers if layer.kind == "cost"],
@@ -75,33 +70,28 @@ def _plan(job: Job) -> Plan:
     )
 
 
-def _in_this_process(cv2: Any, plan: Plan) -> Iterator[Record]:
+def _in_this_process(cv2: Any, job: Job) -> Iterator[Record]:
     try:
-        yield from opencv_reader.layer_outputs(cv2, plan)
+        yield from opencv_reader.layer_outputs(cv2, _plan(job), map(job.input, job.images))
     except cv2.error as error:
         raise _cannot_run(str(error)) from None
 
 
 @contextmanager
-def _in_another_process(
-    copy: Path, plan: Plan, folder: Path, threads: int
-) -> Iterator[Iterator[Record]]:
-    """One process cannot hold two OpenCVs. If we die, this one ends at its next write."""
-    plan_file = folder / "plan.json"
-    plan_file.write_text(json.dumps(asdict(plan)))
-    log = folder / "opencv.log"
+def _in_another_process(copy: Path, job: Job, threads: int) -> Iterator[Iterator[Record]]:
+    """One process cannot hold two OpenCVs. If we die, its pipes close, and that ends it."""
     # -B leaves the copy as it was installed. -P keeps our modules from hiding Python's.
     command = [sys.executable, "-B", "-P", opencv_reader.__file__, str(copy)]
     env = os.environ | {"OPENCV_FOR_THREADS_NUM": str(threads)}
+    log = job.folder / "opencv.log"
     with (
-        plan_file.open("rb") as stdin,
         log.open("wb") as errors,
-        subprocess.Popen(
-            command, stdin=stdin, stdout=subprocess.PIPE, stderr=errors, env=env
-        ) as child,
+        subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=errors, env=env) as child,
     ):
         stdout = cast(BufferedReader, child.stdout)
         widen(stdout)
+        feeder = threading.Thread(target=_feed, args=(child.stdin, job), daemon=True)
+        feeder.start()
 
         def records() -> Iterator[Record]:
             yield from read_records(stdout)
@@ -112,6 +102,14 @@ def _in_another_process(
             yield records()
         finally:
             child.kill()
+            feeder.join()
+
+
+def _feed(stdin: IO[bytes], job: Job) -> None:
+    with suppress(OSError), stdin:  # if it has stopped, its log says why
+        stdin.write(json.dumps(asdict(_plan(job))).encode() + b"\n")
+        for name in job.images:
+            stdin.write(job.input(name).data)
 
 
 def _cannot_run(reason: str) -> EngineError:

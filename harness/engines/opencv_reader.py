@@ -1,14 +1,17 @@
 """Run darknet files in OpenCV 4, and give each layer's output.
 
 It is imported where the user has OpenCV 4. For our own copy it runs as a script,
-`opencv_reader.py COPY < plan.json`, and so it imports nothing of ours.
+`opencv_reader.py COPY`, and so it imports nothing of ours. The script reads the plan as one line
+of JSON, and then each input as raw floats.
 """
 
 import json
+import math
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,24 +21,26 @@ import numpy as np
 class Plan:
     cfg: str
     weights: str
-    inputs: list[str]  # .npy files
+    shape: list[int]  # of one input
     ends: list[int]  # the layers that a deployed network is asked for
     skipped: list[int]
     activations: list[str]
     end_tag: int  # closes each image's outputs
 
 
-def layer_outputs(cv2: Any, plan: Plan) -> Iterator[tuple[int, np.ndarray]]:
+def layer_outputs(
+    cv2: Any, plan: Plan, inputs: Iterable[np.ndarray]
+) -> Iterator[tuple[int, np.ndarray]]:
     # Fusing layers overwrites their outputs, so a second copy shows the inner ones.
     deployed = cv2.dnn.readNetFromDarknet(plan.cfg, plan.weights)
     unfused = cv2.dnn.readNetFromDarknet(plan.cfg, plan.weights)
     unfused.enableFusion(False)
     names = _last_names(list(unfused.getLayerNames()), plan.activations)
     inner = [index for index in names if index not in plan.ends + plan.skipped]
-    for file in plan.inputs:
+    for image in inputs:
         outputs: dict[int, np.ndarray] = {}
         for model, wanted in ((unfused, inner), (deployed, plan.ends)):
-            model.setInput(np.load(file))
+            model.setInput(image)
             found = model.forward([names[index] for index in wanted]) if wanted else ()
             outputs |= {i: np.array(y, np.float32) for i, y in zip(wanted, found, strict=True)}
         for index in sorted(outputs):
@@ -60,8 +65,11 @@ def _main() -> None:
     sys.path.insert(0, sys.argv[1])
     import cv2
 
+    plan = Plan(**json.loads(sys.stdin.buffer.readline()))
+    read_input = partial(sys.stdin.buffer.read, 4 * math.prod(plan.shape))
+    inputs = (np.frombuffer(data, np.float32).reshape(plan.shape) for data in iter(read_input, b""))
     try:
-        for tag, values in layer_outputs(cv2, Plan(**json.load(sys.stdin))):
+        for tag, values in layer_outputs(cv2, plan, inputs):
             sys.stdout.buffer.write(struct.pack("=ii", tag, values.size))
             sys.stdout.buffer.write(values.data)
             sys.stdout.buffer.flush()

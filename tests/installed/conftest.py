@@ -1,4 +1,4 @@
-"""These tests run the installed wheel where there is no OpenCV, as `tox -e installed` sets it up."""
+"""These tests run the wheel where there is no OpenCV, as `tox -e installed` sets it up."""
 
 from importlib.util import find_spec
 

@@ -7,12 +7,16 @@ import sys
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 
 import harness
 from harness.engines import opencv_copy, recipe
+from harness.engines.job import Job
+from harness.engines.opencv import OpenCV
 from harness.engines.settings import settle
 from harness.engines.tarball import source_tarball
+from harness.formats.network import read_network
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENE, SCENES, cli, converted, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
@@ -160,6 +164,14 @@ def test_exit_code_0_is_not_trusted(here, script):
     (here / "darknet").chmod(0o755)
     with pytest.raises(harness.EngineError):
         harness.demo(darknet="darknet")
+
+
+def test_our_opencvs_own_error_is_passed_on(here):
+    job = Job(here, read_network(CFG), timeout=60)
+    job.add_image(np.zeros((192, 192, 3), np.uint8))
+    with OpenCV().run(job, threads=1) as records:
+        with pytest.raises(harness.EngineError, match=r"OpenCV cannot run .*net\.weights"):
+            list(records)
 
 
 def test_opencv_5_is_left_alone_and_our_own_copy_runs():
