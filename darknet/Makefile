@@ -26,8 +26,11 @@ $(if $(KNOWN),,$(error $(NVCC) does not run. Install the CUDA toolkit))
 $(if $(filter-out $(KNOWN),$(ARCH)),$(error This CUDA toolkit cannot build for \
     $(filter-out $(KNOWN),$(ARCH)). Choose --cuda-arch from $(KNOWN)))
 CUDA_HOME ?= $(patsubst %/bin/nvcc,%,$(realpath $(shell command -v $(NVCC))))
+# The nvcc on the PATH may be a script that calls the real one, which knows its own folder.
+REAL_HOME := $(shell $(NVCC) --dryrun -E -x cu /dev/null 2>&1 | sed -n 's|.* _HERE_=\(.*\)/bin$$|\1|p')
+TOOLKIT = $(CUDA_HOME) $(filter-out $(CUDA_HOME),$(sort $(REAL_HOME)))
 # The toolkit comes first. CUDA_WHEELS, of the same major version, only supply what it lacks.
-CUDA_PREFIXES = $(CUDA_HOME) $(wildcard $(CUDA_HOME)/targets/*) $(CUDA_WHEELS)
+CUDA_PREFIXES = $(TOOLKIT) $(wildcard $(TOOLKIT:%=%/targets/*)) $(CUDA_WHEELS)
 CUDA_LIBRARY = $(firstword $(wildcard $(foreach p,$(CUDA_PREFIXES), \
                $p/lib64/lib$1.so* $p/lib/lib$1.so* $p/lib/*-linux-gnu/lib$1.so*)))
 CUDA_LIBRARIES = $(foreach name,cudart cublas curand,$(or $(call CUDA_LIBRARY,$(name)),-l$(name)))
