@@ -1,6 +1,5 @@
 """Darknet's non-maximum suppression. Mirrors box.c:do_nms_sort and diounms_sort."""
 
-import cv2
 import numpy as np
 
 from harness.detection.detections import Detections, iou
@@ -10,7 +9,7 @@ from harness.formats.network import Network
 OVERLAP = 0.45  # fixed in every fork's test_detector
 DROPPED, UNSURE, KEPT = 0, 1, 2
 _FARTHEST = 1000.0  # in images. A centre or a side beyond this has overflowed
-_GROWTH = 3  # of the number of candidates that `survivors` looks at, from one try to the next
+_BLOCK = 128  # candidates that `survivors` looks at in one step
 
 
 def distance_power(net: Network, fork: Fork) -> float | None:
@@ -65,13 +64,23 @@ def survivors(detections: Detections, limit: float, most: int) -> Detections:
     ranked = Detections(boxes, detections.labels, detections.scores)
     ranked = ranked[np.argsort(-detections.scores, kind="stable")]
     # A box is only ever suppressed by a better one, so the weakest need not be looked at.
-    count = most
-    while True:
-        count *= _GROWTH
-        best = ranked[:count]
-        corners = best.boxes[:, :2] - best.boxes[:, 2:] / 2
-        apart = best.labels[:, None] * 4 * _FARTHEST  # so that two classes never overlap
-        rectangles = np.hstack([corners + apart, best.boxes[:, 2:]])
-        kept = cv2.dnn.NMSBoxes(rectangles.tolist(), best.scores.tolist(), 0, limit)
-        if len(kept) >= most or count >= len(ranked):
-            return best[np.array(kept, int)[:most]]
+    kept = np.zeros(0, int)
+    for start in range(0, len(ranked), _BLOCK):
+        rivals = np.concatenate([kept, np.arange(start, min(start + _BLOCK, len(ranked)))])
+        kept = rivals[_unsuppressed(ranked[rivals], limit, settled=len(kept))]
+        if len(kept) >= most:
+            break
+    return ranked[kept[:most]]
+
+
+def _unsuppressed(ranked: Detections, limit: float, settled: int) -> np.ndarray:
+    """Which of these stay. The first `settled` are known not to suppress each other."""
+    better, later = np.nonzero(ranked.labels[:, None] == ranked.labels[settled:])
+    later += settled
+    pairs = np.flatnonzero(better < later)
+    pairs = pairs[iou(ranked.boxes[better[pairs]], ranked.boxes[later[pairs]]) > limit]
+    stays = [True] * len(ranked)
+    for winner, loser in zip(better[pairs].tolist(), later[pairs].tolist(), strict=True):
+        if stays[winner]:
+            stays[loser] = False
+    return np.array(stays)

@@ -14,6 +14,7 @@ from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Engine, Job, cores
 from harness.engines.records import CANDIDATES, END, PRINTED, Record, prefetched
 from harness.errors import EngineError
+from harness.files import link_or_copy
 from harness.formats.network import Network
 from harness.inference.detector import not_finite
 
@@ -39,7 +40,7 @@ class DarknetRunner:
                     job.add_image(pixels)
                 if not job.images:
                     return
-                (folder / WEIGHTS).symlink_to(self.weights.absolute())
+                link_or_copy(self.weights, folder / WEIGHTS)
                 with (
                     self.engine.run(job, cores()) as stream,
                     prefetched(stream, self.timeout) as records,

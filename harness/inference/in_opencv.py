@@ -1,15 +1,15 @@
-"""A .weights file in OpenCV 4. Unlike a check, this asks only for the heads."""
+"""A .weights file in the user's OpenCV 4. Unlike a check, this asks only for the heads."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-import cv2
 import numpy as np
 
 from harness.detection.detections import Candidates
 from harness.engines.folders import scratch
 from harness.engines.job import CFG, WEIGHTS, Job
-from harness.errors import EngineError
+from harness.engines.opencv import cannot_run, users_opencv
+from harness.files import link_or_copy
 from harness.forks.known import OPENCV
 from harness.formats.network import Network
 
@@ -18,13 +18,15 @@ _FIRST_SCORE = 5  # in a row, after the box and its objectness
 
 
 def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Candidates]:
+    """For an environment that has OpenCV 4."""
+    cv2 = users_opencv()
     with scratch() as folder:
-        (folder / WEIGHTS).symlink_to(weights.absolute())
+        link_or_copy(weights, folder / WEIGHTS)
         Job(folder, net, timeout=0, threshold=0).stage(OPENCV)
         try:
             model = cv2.dnn.readNet(str(folder / WEIGHTS), str(folder / CFG))
         except cv2.error as error:
-            raise _refusal(error) from None
+            raise cannot_run(str(error)) from None
     heads = [name for name in model.getLayerNames() if model.getLayer(name).type == _HEAD]
 
     def predict(image: np.ndarray) -> Candidates:
@@ -32,13 +34,8 @@ def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Cand
         try:
             outputs = model.forward(heads)
         except cv2.error as error:
-            raise _refusal(error) from None
+            raise cannot_run(str(error)) from None
         rows = np.vstack([np.reshape(each, (-1, _FIRST_SCORE + net.classes)) for each in outputs])
         return Candidates(rows[:, :4], rows[:, _FIRST_SCORE:])
 
     return predict
-
-
-def _refusal(error: Exception) -> EngineError:
-    reason = str(error).strip()[-300:]
-    return EngineError(f"OpenCV cannot run this network: {reason} Use --darknet PATH.")

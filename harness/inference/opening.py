@@ -124,7 +124,7 @@ def _from_weights(request: DetectorRequest, net: Network) -> Detector:
         run = one_by_one(in_pytorch.pytorch_predictor(source), str(request.file))
         return _detector(request, net, names, in_pytorch.computed_by(source), run)
     about = engine.about
-    if about.fork == OPENCV:
+    if about.fork == OPENCV and opencv.users_opencv():
         run = one_by_one(opencv_predictor(net, request.file), str(request.file))
         detector = _detector(request, net, names, f"{about.build}, with its darknet reader", run)
     else:
@@ -151,7 +151,7 @@ def _engine(settings: Settings, net: Network) -> Engine | None:
         return own
     if not _is_left_to_us(settings):
         return choose_engine(settings, net)
-    if not opencv.available() or misreadings(net, OPENCV):
+    if not opencv.users_opencv() or misreadings(net, OPENCV):
         return None
     reader = opencv.OpenCV()
     return None if _suppresses_by_itself(reader, net) else reader

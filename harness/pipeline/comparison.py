@@ -6,6 +6,7 @@ from harness.engines.choice import Unsupported, choose_engine
 from harness.engines.job import WEIGHTS, Engine, Job
 from harness.engines.settings import Settings
 from harness.errors import EngineError
+from harness.files import link_or_copy
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images.loaders import loader_notes
 from harness.pipeline.findings import Findings
@@ -17,7 +18,7 @@ def stage_weights(findings: Findings, folder: Path, users: WeightsFile | None) -
     """The user's file as it is, or else a conversion."""
     path = folder / WEIGHTS
     if users:
-        path.symlink_to(users.path.absolute())
+        link_or_copy(users.path, path)
         return users
     source = findings.reference.source
     with path.open("wb") as out:

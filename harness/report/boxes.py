@@ -6,14 +6,15 @@ import struct
 import zlib
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
+from PIL import Image
 
 from harness.console import printable
 from harness.images.decoding import as_picture
+from harness.images.pictures import encode
 from harness.inference.results import Detected, ImageDetections, Method
 from harness.report.data import SCHEMA
-from harness.report.picture import DARKNET, SIDE, contact_sheet, draw_label, on_a_tile
+from harness.report.picture import DARKNET, SIDE, contact_sheet, draw_box, on_a_tile
 
 JSON_MARK = b'"detected"'
 # A text chunk in each picture that we draw. Only a PNG that has it is ever replaced.
@@ -79,16 +80,15 @@ def as_sheet(tiles: list[np.ndarray]) -> bytes:
 
 
 def _drawn(pixels: np.ndarray, found: ImageDetections, longest: int) -> np.ndarray:
-    picture = as_picture(pixels, longest)
+    picture = Image.fromarray(as_picture(pixels, longest))
     for box in reversed(found.boxes):  # the best on top
-        x, y, width, height = (round(value * longest / max(found.size)) for value in box.box)
-        cv2.rectangle(picture, (x, y, width, height), DARKNET, 2)
-        draw_label(picture, f"{ascii(box.name)[1:-1]} {box.score:.2f}", (x, max(y, 16)), DARKNET)
-    return picture
+        place = np.multiply(box.box, longest / max(found.size))
+        draw_box(picture, place, DARKNET, 2, f"{box.name} {box.score:.2f}")
+    return np.asarray(picture)
 
 
 def _marked_png(picture: np.ndarray) -> bytes:
-    png = cv2.imencode(".png", picture)[1].tobytes()
+    png = encode(picture)
     length = struct.pack(">I", len(PNG_MARK) - len(b"tEXt"))
     chunk = length + PNG_MARK + struct.pack(">I", zlib.crc32(PNG_MARK))
     return png[:_END_OF_PNG_HEADER] + chunk + png[_END_OF_PNG_HEADER:]

@@ -1,33 +1,43 @@
-"""Both sides' boxes drawn on the images, side by side in one PNG."""
+"""Both sides' boxes on a contact sheet."""
 
 from pathlib import Path
 
-import cv2
 import numpy as np
+from PIL import Image, ImageDraw
 
 from harness.images import preview
+from harness.images.pictures import encode
 from harness.report.text import shown, side_name
 from harness.verify.result import ImageResult, Result
 
 SIDE, COLUMNS, MOST_IMAGES = 384, 4, 12
-TORCH, DARKNET, UNMATCHED = (0, 176, 255), (255, 183, 0), (46, 34, 207)  # BGR
+TORCH, DARKNET, UNMATCHED = (255, 176, 0), (0, 183, 255), (207, 34, 46)
+_FONT_SIZE, _LABEL_HEIGHT = 13, 16
+_FARTHEST = 9999  # pixels. An overflowed box is still drawn
+
+Colour = tuple[int, int, int]
 
 
-def draw_label(
-    canvas: np.ndarray, words: str, at: tuple[int, int], colour: tuple[int, ...]
+def _draw_label(canvas: Image.Image, words: str, at: tuple[int, int], colour: Colour) -> None:
+    """`at` is the lower left corner."""
+    left, bottom = at
+    top = bottom - _LABEL_HEIGHT
+    draw = ImageDraw.Draw(canvas)
+    width = draw.textlength(words, font_size=_FONT_SIZE)
+    draw.rectangle((left, top, left + width + 4, bottom), colour)
+    draw.text((left + 2, top), words, "black", font_size=_FONT_SIZE)
+
+
+def draw_box(
+    canvas: Image.Image, box: np.ndarray, colour: Colour, thickness: int, label: str = ""
 ) -> None:
-    (width, height), _ = cv2.getTextSize(words, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
-    cv2.rectangle(canvas, (at[0], at[1] - height - 6), (at[0] + width + 4, at[1]), colour, -1)
-    cv2.putText(
-        canvas,
-        words,
-        (at[0] + 2, at[1] - 4),
-        cv2.FONT_HERSHEY_SIMPLEX,
-        0.45,
-        (0, 0, 0),
-        1,
-        cv2.LINE_AA,
-    )
+    """`box` is left, top, width and height, in the canvas's pixels."""
+    x, y, width, height = np.nan_to_num(box).clip(-_FARTHEST, _FARTHEST).astype(int).tolist()
+    out = thickness // 2  # Pillow draws inwards, and both sides' lines share a middle
+    corners = (x - out, y - out, x + max(width, 0) + out, y + max(height, 0) + out)
+    ImageDraw.Draw(canvas).rectangle(corners, outline=colour, width=thickness)
+    if label:
+        _draw_label(canvas, ascii(label)[1:-1], (x, max(y, _LABEL_HEIGHT)), DARKNET)
 
 
 def on_a_tile(picture: np.ndarray) -> np.ndarray:
@@ -44,26 +54,20 @@ def contact_sheet(tiles: list[np.ndarray]) -> np.ndarray:
 
 
 def _tile(image: ImageResult) -> np.ndarray:
-    tile = on_a_tile(preview(Path(image.path), SIDE))
+    tile = Image.fromarray(on_a_tile(preview(Path(image.path), SIDE)))
+    scale = SIDE / max(image.size)
     for boxes, colour, thickness in ((image.torch, TORCH, 5), (image.darknet, DARKNET, 2)):
         for box in (box for box in boxes if box.box):
-            x, y, w, h = (
-                np.clip(np.multiply(box.box, SIDE / max(image.size)), -9999, 9999)
-                .astype(int)
-                .tolist()
-            )
-            cv2.rectangle(tile, (x, y, w, h), colour if box.matched else UNMATCHED, thickness)
-            if colour == DARKNET:
-                draw_label(
-                    tile, f"{ascii(box.name)[1:-1]} {box.score:.2f}", (x, max(y, 16)), colour
-                )
-    return tile
+            label = f"{box.name} {box.score:.2f}" if colour == DARKNET else ""
+            outline = colour if box.matched else UNMATCHED
+            draw_box(tile, np.multiply(box.box, scale), outline, thickness, label)
+    return np.asarray(tile)
 
 
 def as_png(result: Result) -> bytes:
     tiles = [_tile(image) for image in shown(result, MOST_IMAGES)]
     sheet = contact_sheet(tiles or [np.zeros((SIDE, SIDE, 3), np.uint8)])
-    sheet = np.pad(sheet, ((0, 26), (0, 0), (0, 0)), constant_values=255)
+    canvas = Image.fromarray(np.pad(sheet, ((0, 26), (0, 0), (0, 0)), constant_values=255))
     for i, (words, colour) in enumerate(((side_name(result), TORCH), ("darknet", DARKNET))):
-        draw_label(sheet, words, (4 + 70 * i, len(sheet) - 5), colour)
-    return cv2.imencode(".png", sheet)[1].tobytes()
+        _draw_label(canvas, words, (4 + 70 * i, canvas.height - 5), colour)
+    return encode(np.asarray(canvas))

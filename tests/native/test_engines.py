@@ -3,14 +3,20 @@
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 
 import harness
-from harness.engines import opencv, recipe
+from harness.engines import opencv_copy, recipe
+from harness.engines.job import Job
+from harness.engines.opencv import OpenCV
 from harness.engines.settings import settle
+from harness.engines.tarball import source_tarball
+from harness.formats.network import read_network
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENE, SCENES, cli, converted, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
@@ -23,7 +29,7 @@ MANY = ["--images", SCENES] * 150
 def private(here):
     """Its own temporary folder and cache, holding only the source."""
     (here / "tmp").mkdir(), (here / "cache").mkdir()
-    shutil.copy(recipe.source_tarball(settle({})), here / "cache")
+    shutil.copy(source_tarball(settle({})), here / "cache")
     return {"TMPDIR": str(here / "tmp"), "DARKNET_HARNESS_CACHE": str(here / "cache")}
 
 
@@ -44,7 +50,7 @@ def test_without_openblas_it_does_not_claim_to_use_it(monkeypatch):
 def test_with_neither_it_says_what_to_install(here, private):
     env = private | {"DOCKER_HOST": f"unix://{here}/none.sock", "PATH": str(here)}
     for engine, advice in (("auto", "apt install gcc"), ("docker", "Start Docker")):
-        done = cli("demo", "--engine", engine, env=env)
+        done = cli("build", "--engine", engine, env=env)
         assert done.returncode == 3
         assert advice in done.stderr
 
@@ -160,9 +166,16 @@ def test_exit_code_0_is_not_trusted(here, script):
         harness.demo(darknet="darknet")
 
 
-def test_opencv_5_says_what_to_install():
-    if opencv.available():
-        assert cv2.__version__.startswith("4.")
-    else:
-        with pytest.raises(harness.EngineError, match="opencv-python-headless<5"):
-            harness.demo(engine="opencv")
+def test_our_opencvs_own_error_is_passed_on(here):
+    job = Job(here, read_network(CFG), timeout=60)
+    job.add_image(np.zeros((192, 192, 3), np.uint8))
+    with OpenCV().run(job, threads=1) as records:
+        with pytest.raises(harness.EngineError, match=r"OpenCV cannot run .*net\.weights"):
+            list(records)
+
+
+def test_opencv_5_is_left_alone_and_our_own_copy_runs():
+    result = passed(harness.demo(engine="opencv", images=SCENE))
+    is_our_copy = opencv_copy.VERSION in result.versions["engine"]
+    assert is_our_copy == (not cv2.__version__.startswith("4."))
+    assert sys.modules["cv2"] is cv2
