@@ -59,13 +59,12 @@ def adapt(
     classes: int | None = None,
     names: StrPath | None = None,
     new_names: Sequence[str] = (),
-    for_training: bool = False,
     layers: Sequence[int] | None = None,
     cutoff: int | None = None,
     into: StrPath | None = None,
     rest: StrPath | None = None,
     target: str | None = None,
-    for_training: bool = True,
+    for_training: bool | None = None,
     seed: int = 0,
     mapping: StrPath | None = None,
     model: "ModelSource | None" = None,
@@ -90,21 +89,22 @@ def adapt(
         classes: The new number of classes.
         names: The old classes' names. Default: the model's, or the file named as the cfg.
         new_names: Names for the added classes.
-        for_training: Say that the result will be trained again, so that a detector whose class
-            scores are a softmax may lose classes.
         layers: Take only these layers from the source.
         cutoff: Take only the layers below this one, as `darknet partial` does.
         into: Another cfg to put those layers into, at the same indices.
         rest: A file to take the other layers from. Default: initialise them.
         target: The fork that will train the files: pjreddie, alexeyab or hank.
-        for_training: Write files that darknet can train, and a .data file. Otherwise the cfg
-            changes only where the other options need it.
+        for_training: Write files that darknet can train, and a .data file, which is the default.
+            With False, the cfg changes only where the other options need it. Only with True may
+            a detector whose class scores are a softmax lose classes.
         seed: For all that is random.
 
     These say how to read a checkpoint, as for `check`: `mapping`, `model`, `code`, `entry`,
     `bn_eps`, `trust_cfg`, `mean`, `std` and `bgr`.
     """
     net = read_network(cfg)
+    will_be_trained = for_training is True  # the default makes training possible, not certain
+    for_training = for_training is not False
     if for_training and not into:
         require_trainable(net)
     _, weights, _ = with_suffixes(output, ".cfg", ".weights", ".names")
@@ -142,10 +142,8 @@ def adapt(
         if any(name.isdecimal() for name in labels):
             notes.append(f"Numbers count classes from 0. The new ones are named {listed(labels)}.")
         notes.append(f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}.")
-        notes += _softmax_notes(net, plan, for_training)
+        notes += _softmax_notes(net, plan, will_be_trained)
         net, params = network.set_classes(net, params, plan, seed)
-    else:
-        inapplicable("it applies only to a change of classes", for_training=for_training or None)
     if into:
         net, params, labels = *_moved(net, params, read_network(into), layers, cutoff), []
     params = _chosen(net, params, layers, cutoff)
@@ -310,7 +308,7 @@ def _plan(
     return plan, rules.plan_names(plan, labels, new_names)
 
 
-def _softmax_notes(net: Network, plan: list[int], for_training: bool) -> list[str]:
+def _softmax_notes(net: Network, plan: list[int], will_be_trained: bool) -> list[str]:
     """A softmax hands a dropped class's score to the kept ones, and no weights can undo that."""
     heads = [head for head in net.heads if head.options.get("softmax")]
     drops_classes = not set(range(net.classes)) <= set(plan)
@@ -318,7 +316,7 @@ def _softmax_notes(net: Network, plan: list[int], for_training: bool) -> list[st
         return []
     harm = "objects of the dropped classes would be reported as kept ones, with high scores"
     adds_classes = -1 in plan  # which are of no use without training
-    if not (for_training or adds_classes):
+    if not (will_be_trained or adds_classes):
         raise BadInput(
             f"{heads[0].place('softmax')}: the class scores are a softmax, so {harm}. Deploy the "
             "model with all its classes, and ignore the boxes that you do not need. Or pass "

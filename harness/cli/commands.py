@@ -162,9 +162,6 @@ def export(**options: Any) -> int:
 @click.option("--classes", type=int, help="The new number of classes.")
 @o.NAMES
 @click.option("--new-names", type=o.words, metavar="A,B", help="Names for the added classes.")
-@click.option(
-    "--for-training", is_flag=True, help="Let a softmax head lose classes, to retrain it."
-)
 @click.option("--layers", type=o.indices, metavar="0-9,14", help="Take only these layers.")
 @click.option(
     "--cutoff", type=int, help="Take the layers below this one, as `darknet partial` does."

@@ -5,6 +5,7 @@ They follow from the cfg alone, so a later checkpoint converts without its model
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from harness.formats.editing import title
 from harness.formats.layer import Layer
@@ -39,6 +40,20 @@ def with_floors(net: Network, params: Mapping[int, Params]) -> dict[int, Params]
 def is_raised(net: Network, layer: Layer) -> bool:
     """Whether the layer's ReLU is only the first half of a swish with a floor."""
     return any(_has_title(net, reader, FLOOR_NAME) for reader in net.readers[layer.index])
+
+
+def as_the_model_pools(net: Network, layer: Layer) -> Layer:
+    """A pool whose input was padded beforehand, with that padding as its own. Else the layer."""
+    feeder = layer.sources[0]
+    if (
+        layer.kind != "maxpool"
+        or feeder < 0
+        or not _has_title(net, net.layers[feeder], PADDING_NAME)
+    ):
+        return layer
+    padder = net.layers[max(net.layers[feeder].sources)]
+    padding = padder.shape[1] - padder.inputs[0][1]
+    return replace(layer, options=layer.options | {"padding": padding}, inputs=padder.inputs)
 
 
 def _floors(net: Network) -> Iterator[tuple[Layer, Node]]:

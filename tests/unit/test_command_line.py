@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import harness
 from harness import BadInput
 from harness.engines.settings import settle
 from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted
@@ -69,12 +70,13 @@ def limited(kind, amount):
 def test_a_full_disk_keeps_the_old_file(here, back):
     converted()
     source, output = ("out.weights", "old.pth") if back else (CHECKPOINT, "old.weights")
-    (here / output).write_text("old")
+    old = harness.convert(source, cfg=CFG, output=output).output.read_bytes()
+    before = {path.name for path in here.iterdir()}
     done = cli("convert", source, "--cfg", CFG, "-o", output, **on_a_full_disk())
     assert done.returncode == 2
     assert "cannot write" in done.stderr
-    assert (here / output).read_text() == "old"
-    assert len(list(here.iterdir())) == 2
+    assert (here / output).read_bytes() == old
+    assert {path.name for path in here.iterdir()} == before
 
 
 def test_a_full_disk_leaves_no_new_file(here):

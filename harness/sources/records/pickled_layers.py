@@ -8,7 +8,7 @@ from harness.causes import Cause, Difference
 from harness.formats.kinds import ACTIVATIONS
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.sources.added_layers import is_raised
+from harness.sources.added_layers import as_the_model_pools, is_raised
 from harness.sources.records.layer_habits import (
     EXPORT,
     can_be_negative,
@@ -83,7 +83,7 @@ def layer_differences(source: Source, modules: Modules) -> Iterator[Difference]:
         if layer.kind == "convolutional" and class_name(kernel) == "Conv2d":
             yield from _convolution(net, layer, settings(kernel), has_pads)
     for kind in _CLASSES:
-        layers = [layer for layer in net.layers if layer.kind == kind]
+        layers = [as_the_model_pools(net, layer) for layer in net.layers if layer.kind == kind]
         tied = [found for layer in layers for found in _tied(net, layer, modules, paths)]
         yield from tied or _untied(net, layers, modules)
 

@@ -22,6 +22,7 @@ from harness.tracing.heads import OBJECTNESS
 
 # In the cells of highest objectness. These were set on the models in docs/audit.md.
 SUM_SLACK = 0.3  # trained sigmoids add up to between 0.85 and 1.05
+LEAST_SOFTMAX_SUM = 1.5  # of its logits' sigmoids. Below this, a few classes could be either
 CENTRED = 0.5  # a mean logit
 PUSHED_DOWN = -2.0
 # Of `_togetherness`.
@@ -42,7 +43,7 @@ def misscored_heads(net: Network, bench: Bench) -> Iterator[Difference]:
         if head.options.get("softmax"):
             if abs(total - 1) < SUM_SLACK and mean < PUSHED_DOWN and togetherness > TOGETHER:
                 yield _needs_sigmoids(head, total)
-        elif total > 1 + SUM_SLACK and abs(mean) < CENTRED and togetherness < OPPOSED:
+        elif total > LEAST_SOFTMAX_SUM and abs(mean) < CENTRED and togetherness < OPPOSED:
             yield _needs_softmax(net, head, total)
 
 
