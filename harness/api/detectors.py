@@ -7,7 +7,7 @@ from typing import Any
 from harness.engines.settings import settle
 from harness.errors import inapplicable
 from harness.files import StrPath
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 from harness.inference.opening import CHECKPOINT, ONNX, WEIGHTS, DetectorRequest, kind_of
 from harness.sources.request import SourceRequest
 

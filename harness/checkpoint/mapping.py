@@ -52,11 +52,12 @@ def map_checkpoint(
     parts = units.find_parts(checkpoint, ignore)
     fused = not any(part.normalised for part in parts)
     layers = [layer for layer in net.weighted if layer.index >= first]
+    if added and len(units.pair(parts)) < len(layers):
+        layers = [layer for layer in layers if layer.index not in added]
     fitter = _Fitter(checkpoint, net, layers, fused)
     if not pins:
-        own = _Fitter(checkpoint, net, [x for x in layers if x.index not in added], fused)
-        if by_comment := _by_comments(parts, own):
-            return Mapping(own.checked(by_comment), Method.COMMENTS, [])
+        if by_comment := _by_comments(parts, fitter):
+            return Mapping(fitter.checked(by_comment), Method.COMMENTS, [])
         if by_index := _by_index(parts, net, first):
             return Mapping(fitter.checked(by_index), Method.INDICES, [])
     pinned, rest = _pinned(parts, pins, str(file))

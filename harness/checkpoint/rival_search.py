@@ -233,9 +233,8 @@ def _try(bench: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:
     if _pattern_misfit(other, heard) >= _pattern_misfit(bench, heard):
         return None
     errors = (np.hstack([run.fits[index].errors for index in heard]) for run in (bench, other))
-    if len(heard) < MANY and any(
-        1 < max(bench.net.layers[i].shape[1:]) < LEAST_SIDE for i in heard
-    ):
+    sides = [max(bench.net.layers[index].shape[1:]) for index in heard]
+    if len(heard) < MANY and 1 < max(sides) < LEAST_SIDE:
         return None
     return finding if _is_clear(finding) and significance(*errors) > SIGNIFICANT else None
 

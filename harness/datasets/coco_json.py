@@ -16,7 +16,7 @@ from harness.datasets.label_files import IMAGES
 from harness.datasets.labelled import DataSet, LabelledImage, Truth, read_text
 from harness.errors import BadInput
 from harness.images.finding import find_images
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 
 MAX_BYTES = 1 << 30  # twice COCO's own file of training labels
 _LISTS = ("images", "annotations", "categories")

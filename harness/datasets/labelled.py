@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.errors import BadInput
 from harness.files import StrPath, existing
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 
 SHARES = (1, 1)  # the canvas of boxes that are given as shares of the image
 _ASPECT_SLACK = 0.02  # a scaled copy of an image keeps its shape to within rounding

@@ -6,7 +6,7 @@ import numpy as np
 
 from harness.datasets.labelled import Truth, read_text
 from harness.errors import BadInput
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 
 MAX_BYTES = 16 << 20
 MOST_CLASSES = 1_000_000

@@ -11,7 +11,7 @@ from harness.detection.detections import Candidates, joined
 from harness.detection.heads import decode
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 from harness.sources.drafted import Draft, draft_source
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest

@@ -25,7 +25,7 @@ from harness.formats.onnx_layout import is_onnx
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile
 from harness.images import CROP, LETTERBOX, STRETCH
-from harness.images.fitting import Size
+from harness.images.resizing import Size
 from harness.inference import in_onnx
 from harness.inference.detector import Detector, Fit, Runner, one_by_one
 from harness.inference.in_darknet import DarknetRunner

@@ -51,7 +51,7 @@ def as_the_model_pools(net: Network, layer: Layer) -> Layer:
         or not _has_title(net, net.layers[feeder], PADDING_NAME)
     ):
         return layer
-    padder = net.layers[max(net.layers[feeder].sources)]
+    padder = net.layers[min(net.layers[feeder].sources)]  # the later one is the border
     padding = padder.shape[1] - padder.inputs[0][1]
     return replace(layer, options=layer.options | {"padding": padding}, inputs=padder.inputs)
 

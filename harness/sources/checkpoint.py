@@ -28,7 +28,7 @@ def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest
         arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
         _fold_implicit(checkpoint, unit, arrays)
         params[index] = Params(arrays, keys=unit.keys)
-    if mapping.method == Method.COMMENTS:
+    if added.keys() - params.keys():
         params = with_floors(net, dict(sorted((params | added).items())))
     source = Source(net, params, checkpoint, movable=mapping.movable)
     source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
