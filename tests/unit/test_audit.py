@@ -240,10 +240,13 @@ def test_the_comments_place_twins_that_nothing_else_could(here):
 
 
 def test_comments_that_the_statistics_contradict_are_refused(here):
-    cfg = exported().cfg
+    done = exported()
+    cfg = done.cfg
     with pytest.raises(BadInput, match="fit better") as refusal:
         converted(saved(twins_exchanged()), cfg)
-    assert converted("model.pth", cfg, mapping=offered_mapping(refusal)) == converted()
+    assert (
+        converted("model.pth", cfg, mapping=offered_mapping(refusal)) == done.weights.read_bytes()
+    )
 
 
 def test_helper_layers_need_the_model(here):
