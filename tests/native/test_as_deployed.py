@@ -103,12 +103,12 @@ def test_a_cfg_that_no_fork_loads_fails(here):
 
 @pytest.mark.parametrize("line", ["batch=1", "max_crop=448", "mosiac=1"])
 def test_keys_that_stop_hanks_darknet(here, line):
-    # Without the demo's centred pool, which its default build gets wrong.
+    # Without the demo's centred pool, which its default build gets wrong. The statistics miss it.
     plain = CFG.read_text().replace("size=3\nstride=1\n\n", "size=1\nstride=1\n\n")
     Path("plain.cfg").write_text(plain)
     Path("a.cfg").write_text(plain.replace("width=", f"{line}\nwidth=", 1))
     converted()
-    options = {"weights": "out.weights", "images": SCENE, "target": "hank"}
+    options = {"weights": "out.weights", "images": SCENE, "target": "hank", "trust_cfg": True}
     result = harness.check(cfg="a.cfg", **options)
     assert result.cause == "cfg-text"
     assert "a.cfg, line 4" in result.message

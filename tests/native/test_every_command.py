@@ -177,6 +177,7 @@ def test_masks_and_the_centres_scale_among_a_trainers_settings_count(here):
 def test_an_spp_block_in_another_order_or_size_is_refused(here, shared):
     file = shared / "models/yolov5n/yolov5n.pt"
     options = {"model": detectors.yolov5n, "size": (224, 224), "validate": False}
+    options["target"] = "opencv"  # whose pools keep their own padding
     right = harness.export(file, output="v5", **options).cfg.read_text()
     rotated = re.sub(r"layers=(\d+),(\d+,\d+,\d+)", r"layers=\2,\1", right)
     smaller = right.replace("size=5", "size=3").replace("padding=4", "padding=2")

@@ -86,7 +86,8 @@ def test_the_process_is_left_as_it_was(here, monkeypatch):
 def test_every_option_is_an_explicit_documented_keyword(name):
     function = getattr(harness, name)
     parameters = inspect.signature(function).parameters
-    assert {option.name for option in cli.commands[name].params} <= parameters.keys()
+    options = {option.name for option in cli.commands[name].params}
+    assert options - {"more"} <= parameters.keys()  # those are the paths after --images
     described = harness.check.__doc__ if name == "demo" else function.__doc__
     for parameter in parameters.values():
         assert parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)

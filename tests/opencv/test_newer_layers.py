@@ -119,6 +119,7 @@ def test_cases_13_and_14_v5_decoding_with_the_tensors_anchors(here):
     assert (width / 8, height / 8) == pytest.approx((2.14 * 20, 24), 2e-3)
 
 
+@pytest.mark.slow
 def test_a_pair_is_rewritten_without_grouped_routes_for_the_original(here, shared):
     cfg = resized(shared / "cfg/yolov4-tiny.cfg", here, 96)
     weights = harness.convert(seeded_checkpoint(cfg, here), cfg=cfg, output="old.weights").output
