@@ -30,6 +30,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core make eve
     torch.set_num_threads(cores())
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Auditing real models takes a large share of the time, so those unit tests count as slow."""
+    for item in items:
+        if item.path.parent.name == "unit" and "shared" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def need(what, present, reason):
     """DARKNET_HARNESS_REQUIRE lists what CI insists on."""
     if not present:

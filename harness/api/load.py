@@ -25,6 +25,10 @@ from harness.formats.training import helper_layers, with_training_cfg
 from harness.formats.weights import WeightsFile, write_weights
 from harness.reference.module import Darknet
 from harness.reference.read_back import USE_EXPORT, current_params, fitted_network
+from harness.sources.request import SourceRequest
+from harness.sources.scaling import Scaling
+from harness.sources.source import Source
+from harness.sources.statistics.input_range import weigh_input_range
 from harness.tracing.model import Model, open_module
 from harness.tracing.record import run
 from harness.verify.kernel_scale import at_training_scale
@@ -100,7 +104,12 @@ def _class_names(net: Network, given: StrPath | None) -> list[str]:
 
 @public
 def save(
-    model: nn.Module, output: StrPath, *, verbatim: bool = False, for_training: bool = False
+    model: nn.Module,
+    output: StrPath,
+    *,
+    verbatim: bool = False,
+    for_training: bool = False,
+    trust_cfg: bool = False,
 ) -> Saved:
     """Write a module from `load` as `output`.weights, .cfg and, if it knows them, .names.
 
@@ -112,6 +121,7 @@ def save(
         output: The stem of the files.
         verbatim: Copy the tensors untouched, as for `convert`.
         for_training: Write files that darknet can train, as for `convert`.
+        trust_cfg: Write it even if its first batch norm shows other input than RGB in 0..1.
     """
     cfg, weights, names = with_suffixes(output, ".cfg", ".weights", ".names")
     module = open_module(model)
@@ -124,6 +134,8 @@ def save(
         problem = flaw(params[layer.index])
         layer.require(not problem, "", f"its {problem}. Save the module before it diverges.")
     _require_same_function(module, Darknet(net, params))
+    if not trust_cfg:
+        _require_darknets_input(net, params)
     labels = list(module.names)
     if labels and len(labels) != net.classes:
         raise BadInput(
@@ -146,6 +158,18 @@ def save(
     bundle.guard(module.files)
     bundle.write(lambda file: write_weights(file, net.weighted, params, verbatim))
     return Saved(cfg, weights, names if labels else None, notes)
+
+
+def _require_darknets_input(net: Network, params: dict[int, Params]) -> None:
+    """Training in PyTorch may have gone on with a normalisation, which the cfg lacks."""
+    source = Source(net, params)
+    plain = SourceRequest()
+    weigh_input_range(source, plain, Scaling.stated(plain, net.shape[0]), may_ask=False)
+    for difference in source.differences:
+        raise BadInput(
+            f"{difference.message} Use harness.export with mean= and std=, which adds a layer for "
+            "them. If it was trained on plain 0..1, pass trust_cfg=True."
+        )
 
 
 def _require_same_function(module: Darknet, rebuilt: Darknet) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,6 +26,8 @@ class Bundle:
         outputs = [weights_output(self.weights)]
         if self.cfg:
             outputs.append(cfg_output(*self.cfg))
+        if self.stale:  # so that it is never one of the run's inputs
+            outputs.append(cfg_output(self.stale, ""))
         if self.names:
             outputs.append(names_output(*self.names))
         return outputs + [output for output, _ in self.extras]
@@ -61,16 +63,19 @@ def beside_users_cfg(weights: StrPath, users_cfg: StrPath, text: str | None) -> 
     path = deploy_cfg_path(weights)
     if text:
         return Bundle(Path(weights), (path, text))
-    if not path.is_file() or path.samefile(users_cfg):
-        return Bundle(Path(weights))
-    if not signature.is_ours(cfg.read_text(path)):
-        return Bundle(Path(weights))
-    return Bundle(Path(weights), stale=path)
+    stale = _our_deploy_cfg(weights)
+    return Bundle(Path(weights), stale=None if stale and stale.samefile(users_cfg) else stale)
+
+
+def _our_deploy_cfg(weights: StrPath) -> Path | None:
+    """One that we wrote for older weights of this name, and that nobody has edited."""
+    path = deploy_cfg_path(weights)
+    return path if path.is_file() and signature.is_ours(cfg.read_text(path)) else None
 
 
 def whole_model(weights: Path, text: str, names: Names | None, labels: list[str]) -> Bundle:
     """A cfg, weights and names under one stem. `names` says which file the labels came from."""
-    own_cfg = weights.with_suffix(".cfg"), text
+    unnamed = Bundle(weights, (weights.with_suffix(".cfg"), text), stale=_our_deploy_cfg(weights))
     path = weights.with_suffix(".names")
     if not labels:
         if path.exists():
@@ -78,8 +83,8 @@ def whole_model(weights: Path, text: str, names: Names | None, labels: list[str]
                 f"{path}: it would pass for this model's class names, which are not known. If it "
                 f"is right, pass --names {path}. Otherwise remove it, or choose another output."
             )
-        return Bundle(weights, own_cfg)
+        return unnamed
     is_in_place = names and names.file and path.exists() and path.samefile(names.file)
     if names and is_in_place and labels == names.labels:
-        return Bundle(weights, own_cfg)
-    return Bundle(weights, own_cfg, (path, dump_names(labels)))
+        return unnamed
+    return replace(unnamed, names=(path, dump_names(labels)))

@@ -59,7 +59,8 @@ def find_names(
         names = find_names(net, None, (), look_beside)
         return replace(names, conflict=_other_count(net, len(stored)) if net.heads else None)
     stored = list(stored)
-    namesake = Path(net.file).with_suffix(".names")
+    stem = Path(net.file).with_suffix("")
+    namesake = stem.with_name(stem.name.removesuffix(".deploy") + ".names")  # also of our copy
     if look_beside and namesake.is_file():
         return _from_file(namesake, net, stored, Basis.GIVEN, f"{namesake}, beside the cfg")
     if look_beside and (stray := _stray_file(net)):

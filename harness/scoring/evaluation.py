@@ -10,6 +10,7 @@ from harness.datasets.classes import NOT_IN_THE_DATA, match_classes
 from harness.datasets.labelled import DataSet
 from harness.detection.detections import ImageBoxes
 from harness.errors import BadInput
+from harness.formats.names import plain_name
 from harness.inference.detector import Choices, Detector, Fit, find_boxes
 from harness.inference.results import Method, as_detections, class_name
 from harness.scoring.precision import mean_precisions
@@ -36,7 +37,8 @@ def evaluation(
 ) -> Evaluation:
     detectors = [detector, against] if against else [detector]
     if not data.names and (named := next((each for each in detectors if each.names), None)):
-        # Numbered labels mean the first model's classes. The other may have them in another order.
+        if against:
+            _require_same_numbering(detector, against)
         match_classes(data, named.classes, named.names, named.file)
         data = replace(data, names=named.names, names_from=named.file)
     matches = [match_classes(data, each.classes, each.names, each.file) for each in detectors]
@@ -70,6 +72,20 @@ def evaluation(
         classes=score.classes,
     )
     return _compared(result, *runs, data=data, margin=margin) if against else result
+
+
+def _require_same_numbering(first: Detector, second: Detector) -> None:
+    """Labels that are only numbers could mean the classes of either model."""
+    numbers = {plain_name(name): number for number, name in enumerate(second.names)}
+    for number, name in enumerate(first.names):
+        other = numbers.get(plain_name(name), number)
+        is_repeated = other != number and first.names[other:][:1] == [name]
+        if other != number and not is_repeated:
+            raise BadInput(
+                f"{first.file} has {name!r} as class {number}, and {second.file} as class {other}. "
+                "The labels are only numbers. Correct the names that are wrong, or name the "
+                "labels' classes in a classes.txt beside them."
+            )
 
 
 def _fill(run: _Run, data: DataSet, keep_boxes: bool) -> None:

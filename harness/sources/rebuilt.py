@@ -11,6 +11,8 @@ from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.rebuild.code import Code
 from harness.checkpoint.rebuild.model import rebuild
 from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild
+from harness.checkpoint.rebuild.unused import unknown_unused_parts
+from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.files import StrPath
@@ -33,6 +35,11 @@ def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.M
     with users_code():
         code = Code(folder)
         module = rebuild(checkpoint, code)
+    if code.folder and not code.used_its_folder:
+        raise BadInput(
+            f"{folder}: none of the model's classes is from this folder. Pass the top folder of "
+            "the code that trained it as --code, or leave that out."
+        )
     return module, f"Rebuilt the pickled {type(module).__name__} on {' and '.join(code.origins)}."
 
 
@@ -41,7 +48,7 @@ def require_running(
 ) -> None:
     """Only a run shows whether `forward` needs something that the file does not supply."""
     try:
-        Model(module)(torch.zeros(1, *shape))
+        unused = unknown_unused_parts(module, lambda: Model(module)(torch.zeros(1, *shape)))
     except CannotRebuild:
         raise
     except AttributeError as error:
@@ -55,6 +62,13 @@ def require_running(
             raise CannotRebuild(
                 f"{checkpoint.path}: its model does not run on {dims(shape)} ({error})."
             ) from error
+        return
+    if unused:
+        raise CannotRebuild(
+            f"{checkpoint.path}: this code neither makes nor uses {listed(unused, 3)}, which "
+            "hold weights, so other code saved the model. Pass the top folder of that code as "
+            f"--code DIR. Or: {USE_A_FACTORY}"
+        )
 
 
 def with_own_scaling(

@@ -148,3 +148,26 @@ def test_a_trained_timm_model_exports_and_checks_with_no_option(pretrained):
         validate=False,
     )
     assert by_factory.weights.read_bytes() == done.weights.read_bytes()
+
+
+def test_a_part_that_other_code_added_is_not_dropped(here):
+    model = seeded(lambda: torchvision.models.resnet18(num_classes=3), SHAPE)
+    options = {"size": (64, 64), "output": "net", "validate": False}
+    with pytest.raises(harness.BadInput, match="none of the model's classes is from this folder"):
+        harness.export(saved(model), code=here, **options)
+    model.layer1[0].gate = torch.nn.Conv2d(64, 64, 1)
+    with pytest.raises(harness.BadInput, match=r"neither makes nor uses layer1\.0\.gate"):
+        harness.export(saved(model), **options)
+
+
+def test_a_head_that_only_training_uses_is_no_such_part():
+    model = seeded(lambda: torchvision.models.googlenet(num_classes=3, init_weights=False), SHAPE)
+    assert harness.export(saved(model), size=(64, 64), output="net", validate=False)
+
+
+def test_a_torchvision_model_without_batch_norms_needs_its_scaling_stated():
+    path = saved(seeded(lambda: torchvision.models.squeezenet1_1(num_classes=3), SHAPE))
+    options = {"size": (64, 64), "output": "net", "validate": False}
+    with pytest.raises(harness.BadInput, match=r"--mean 0\.485.*--std 1"):
+        harness.export(path, **options)
+    assert harness.export(path, std=[1], **options)

@@ -59,6 +59,11 @@ class Code:
         origins = {self._origin(package) for package in packages - {"torch"} or packages}
         return sorted(origins)
 
+    @property
+    def used_its_folder(self) -> bool:
+        packages = (found.__module__.partition(".")[0] for found in self._classes.values())
+        return any(map(self._is_in_folder, packages))
+
     def _origin(self, package: str) -> str:
         if self._is_in_folder(package):
             return f"the code in {self.folder}"

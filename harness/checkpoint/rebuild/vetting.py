@@ -24,6 +24,15 @@ def objection(found: type[nn.Module]) -> str:
     return ""
 
 
+def mentioned_names(found: type[nn.Module]) -> set[str]:
+    """The attributes that any method of the class or of its bases sets or reads."""
+    members = (member for owner in found.__mro__ for member in vars(owner).values())
+    functions = filter(None, map(_plain_function, members))
+    codes = [code for function in functions for code in _with_nested(function.__code__)]
+    texts = {constant for code in codes for constant in code.co_consts if isinstance(constant, str)}
+    return texts.union(*(code.co_names for code in codes))
+
+
 def _own_definitions(found: type, name: str) -> list[object]:
     """In the class and its bases, short of torch's."""
     owners = (owner for owner in found.__mro__ if owner is not object and not _is_torchs(owner))

@@ -26,10 +26,11 @@ CLEAR_MISFIT = 1.0  # as `EarlyLayers.misfit` gives it
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _BYTE = (0.00392157,)
 # What training code commonly does.
+_IMAGENET = "ImageNet's mean and deviation"
 _HABITS = {
     "plain 0..1": SourceRequest(),
     "0..255": SourceRequest(std=_BYTE),
-    "ImageNet's mean and deviation": SourceRequest(mean=_IMAGENET_MEAN, std=(0.229, 0.224, 0.225)),
+    _IMAGENET: SourceRequest(mean=_IMAGENET_MEAN, std=(0.229, 0.224, 0.225)),
     "-1..1": SourceRequest(mean=(0.5,), std=(0.5,)),
     "0..255 less ImageNet's mean": SourceRequest(mean=_IMAGENET_MEAN, std=_BYTE),
     "-0.5..0.5": SourceRequest(mean=(0.5,)),
@@ -81,6 +82,11 @@ def _against_record(
 
 def _other_signs(source: Source, plain: Scaling) -> str:
     """For a network whose first layer has no batch norm. Empty if nothing speaks against 0..1."""
+    if _is_torchvisions(source):
+        return (
+            "The model is torchvision's, whose weights are trained on normalised images, and no "
+            f"batch norm shows its input. Pass what the training code did: {_offer(_IMAGENET)}."
+        )
     early = EarlyLayers(source)
     if sign := early.faint_response(plain):
         return f"{sign}, as in a model for 0..255. For that, pass --std {_BYTE[0]}."
@@ -94,6 +100,14 @@ def _other_signs(source: Source, plain: Scaling) -> str:
         f"{source.net.file}: the first batch norm fits photographs much better with other input "
         f"than 0..1. Pass what the training code did: {'; '.join(map(_offer, better))}."
     )
+
+
+def _is_torchvisions(source: Source) -> bool:
+    """Such as AlexNet, VGG or SqueezeNet, with three channels and no scaling of its own."""
+    libraries = {type(module).__module__.partition(".")[0] for module in source.whole_modules}
+    norms = [params for params in source.params.values() if params.normalised]
+    scales_itself = not source.params[source.net.weighted[0].index].keys
+    return "torchvision" in libraries and source.net.shape[0] == 3 and not (norms or scales_itself)
 
 
 def _habits(channels: int) -> Iterator[tuple[str, Scaling]]:
