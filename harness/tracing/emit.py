@@ -57,7 +57,10 @@ def _best_draft(target: str | None, trace: Trace, ending: Ending, file: str) -> 
 
     @cache
     def draft(fork: str) -> Written:
-        return write_cfg(trace, ending, Style.for_fork(fork, workarounds), file)
+        style = Style.for_fork(fork, workarounds)
+        if any(op.name == "upsample_bilinear2d" for op in trace.ops):  # it has no literal form
+            style = replace(style, literal=False)
+        return write_cfg(trace, ending, style, file)
 
     if target and not draft(target).problems:
         return draft(target)

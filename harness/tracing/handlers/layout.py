@@ -58,6 +58,8 @@ def bilinear(low: Lowering, op: Op, value: Value) -> Node | None:
         return source
     if source.shape[1:] == (1, 1):  # there is nothing to interpolate between
         return graph.enlarged(source, op, factor)
+    if low.literal:  # so that a cfg with [upsample] in its place is told how it differs
+        return None
     if op.args["align_corners"] or factor > upsampling.LARGEST_BILINEAR_FACTOR:
         return None
     return upsampling.bilinear(source, op, factor)
