@@ -52,15 +52,17 @@ def joined(parts: list[Candidates]) -> Candidates:
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def iou(a: np.ndarray, b: np.ndarray, power: float | None = None) -> np.ndarray:
     """The boxes broadcast. With `power`, their distance is taken off, as in box.c:box_diou."""
-    a_size, b_size = a[..., 2:], b[..., 2:]
-    reach = (a_size + b_size) / 2
-    gap = np.abs(a[..., :2] - b[..., :2])
-    sides = np.minimum(reach - gap, np.minimum(a_size, b_size)).clip(0)
-    shared = sides[..., 0] * sides[..., 1]
-    result = shared / (a[..., 2] * a[..., 3] + b[..., 2] * b[..., 3] - shared)
+    # One axis at a time, since NumPy is several times slower on a last dimension of 2.
+    a_x, a_y, a_width, a_height = np.moveaxis(a, -1, 0)
+    b_x, b_y, b_width, b_height = np.moveaxis(b, -1, 0)
+    across = np.abs(a_x - b_x)
+    down = np.abs(a_y - b_y)
+    shared = _shared_length(a_width, b_width, across) * _shared_length(a_height, b_height, down)
+    result = shared / (a_width * a_height + b_width * b_height - shared)
     if power is not None:
-        hull = np.maximum(reach + gap, np.maximum(a_size, b_size))
-        result = result - ((gap**2).sum(-1) / (hull**2).sum(-1)) ** power
+        hull_width = _hull_length(a_width, b_width, across)
+        hull_height = _hull_length(a_height, b_height, down)
+        result = result - ((across**2 + down**2) / (hull_width**2 + hull_height**2)) ** power
     return np.asarray(result)
 
 
@@ -78,3 +80,12 @@ class ImageBoxes:
 
     def __getitem__(self, which: np.ndarray) -> "ImageBoxes":
         return ImageBoxes(self.boxes[which], self.labels[which], self.scores[which], self.size)
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """Of two lengths whose centres are `gap` apart."""
+    return np.maximum(np.minimum((first + second) / 2 - gap, np.minimum(first, second)), 0)
+
+
+def _hull_length(first: np.ndarray, second: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    return np.maximum((first + second) / 2 + gap, np.maximum(first, second))

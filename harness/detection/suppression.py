@@ -9,6 +9,7 @@ from harness.formats.network import Network
 OVERLAP = 0.45  # fixed in every fork's test_detector
 DROPPED, UNSURE, KEPT = 0, 1, 2
 _FARTHEST = 1000.0  # in images. A centre or a side beyond this has overflowed
+_ROWS = 32  # boxes whose overlaps `suppress` computes in one step
 _BLOCK = 128  # candidates that `survivors` looks at in one step
 
 
@@ -35,23 +36,31 @@ def suppress(
     for label in np.unique(detections.labels):
         members = np.flatnonzero(detections.labels == label)
         members = members[np.argsort(-detections.scores[members], kind="stable")]
-        boxes = detections.boxes[members]
-        scores = detections.scores[members]
-        state = fate[members]
-        for i in range(len(members)):
-            if state[i] == DROPPED:
+        fate[members] = _within_a_class(detections[members], fate[members], slack, power, limit)
+    return fate
+
+
+def _within_a_class(
+    ranked: Detections, fate: np.ndarray, slack: float, power: float | None, limit: float
+) -> np.ndarray:
+    """`fate` is each one's before suppression, and is changed in place."""
+    scores = ranked.scores
+    for start in range(0, len(ranked), _ROWS):
+        rows = start + np.flatnonzero(fate[start : start + _ROWS] != DROPPED)
+        overlaps = iou(ranked.boxes[rows, None], ranked.boxes, power)
+        overlaps[np.arange(len(rows)), rows] = 0
+        touching = overlaps > limit - slack
+        for row in np.flatnonzero(touching.any(axis=1)):  # most boxes touch no other
+            i = rows[row]
+            if fate[i] == DROPPED:
                 continue
-            overlap = iou(boxes[i], boxes, power)
-            overlap[i] = 0
-            touching = overlap > limit - slack
-            tied = np.abs(scores - scores[i]) <= slack * scores[i]
-            if slack and (touching & tied & (state != DROPPED)).any():
-                state[i] = UNSURE
-            later = np.arange(len(members)) > i
-            state[later & touching & (state == KEPT)] = UNSURE
-            if state[i] == KEPT:
-                state[later & (overlap > limit + slack)] = DROPPED
-        fate[members] = state
+            others = np.flatnonzero(touching[row] & (fate != DROPPED))
+            if slack and (np.abs(scores[others] - scores[i]) <= slack * scores[i]).any():
+                fate[i] = UNSURE
+            later = others[others > i]
+            fate[later] = UNSURE
+            if fate[i] == KEPT:
+                fate[later[overlaps[row, later] > limit + slack]] = DROPPED
     return fate
 
 

@@ -106,7 +106,8 @@ def test_layers_that_outgrow_the_cfg_are_exported(here):
         harness.save(module, "new")
     done = exported(module, images=())
     passed(done)
-    assert read_network(done.cfg).layers[1].kind == "maxpool"
+    kinds = [layer.kind for layer in read_network(done.cfg).layers]
+    assert kinds.count("maxpool") == 1 + CFG.read_text().count("[maxpool]")
 
 
 def test_a_region_head_is_refused_and_can_be_saved(here, shared):
