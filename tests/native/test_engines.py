@@ -61,6 +61,7 @@ def test_another_source_is_refused(here, private):
     assert "with SHA-256" in done.stderr
 
 
+@pytest.mark.slow
 def test_interrupted_builds_and_then_four_cold_checks_at_once(here, private):
     for number in (signal.SIGINT, signal.SIGKILL):
         with started("build", env=private) as process:
@@ -88,6 +89,7 @@ def test_interrupted_builds_and_then_four_cold_checks_at_once(here, private):
         (signal.SIGSTOP, "no output for 3"),
     ],
 )
+@pytest.mark.slow
 def test_darknet_crashes_or_hangs(here, private, number, message):
     harness.build()
     timeout = 3 if number == signal.SIGSTOP else 600
@@ -141,6 +143,7 @@ def debians():
     return path
 
 
+@pytest.mark.slow
 def test_debians_binary(here, golden, debians):
     result = golden_passes_and_a_fault_fails(golden, darknet=debians)
     assert result.fork == "pjreddie"

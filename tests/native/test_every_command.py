@@ -174,6 +174,7 @@ def test_masks_and_the_centres_scale_among_a_trainers_settings_count(here):
     assert converting(saved({"state_dict": state(), "masks": [[2, 3], [0, 1]]})).runs_on
 
 
+@pytest.mark.slow
 def test_an_spp_block_in_another_order_or_size_is_refused(here, shared):
     file = shared / "models/yolov5n/yolov5n.pt"
     options = {"model": detectors.yolov5n, "size": (224, 224), "validate": False}

@@ -51,6 +51,7 @@ def test_each_operation(here, factory):
     st.integers(40, 60),
     st.integers(40, 60),
 )
+@pytest.mark.slow
 def test_random_modules(names, width, height):
     def build():
         end = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 6), nn.Softmax(1)]
@@ -75,6 +76,7 @@ def test_case_18_pool_geometry(here, padding):
         ("mobilenetv2_100.ra_in1k", classifiers.MobileNetV2, "optional"),
     ],
 )
+@pytest.mark.slow
 def test_pretrained(here, pretrained, name, factory, what):
     file, options = pretrained(f"timm/{name}", what), {"model": factory, **classifiers.IMAGENET}
     done = harness.export(file, size=(224, 224), output="net", **options)

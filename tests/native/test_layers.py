@@ -26,6 +26,7 @@ def agrees(cfg, **options):
 
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("body", fixed("pjreddie").values(), ids=fixed("pjreddie"))
+@pytest.mark.slow
 def test_every_kind(here, body, stock):
     agrees(cfg_file(body, 64, 32), stock=stock)
 
