@@ -19,7 +19,7 @@ from tests.support.seeded import seeded
 
 def exported(model, side=64):
     return harness.export(
-        model=model, size=(side, side), output="net", images=ASTRONAUT, engine="auto"
+        model=model, size=(side, side), std=[1], output="net", images=ASTRONAUT, engine="auto"
     )
 
 

@@ -128,7 +128,7 @@ def test_torchvision_records_no_size_and_exports_with_one():
     path = saved(seeded(torchvision.models.squeezenet1_1, SHAPE))
     with pytest.raises(harness.BadInput, match="--size"):
         harness.export(path, output="net")
-    passed(harness.export(path, output="net", size=(64, 64)))
+    passed(harness.export(path, output="net", size=(64, 64), std=[1]))
 
 
 def test_a_trained_timm_model_exports_and_checks_with_no_option(pretrained):
