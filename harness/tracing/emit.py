@@ -98,14 +98,13 @@ class _Writer:
         if self.readers[image] != 1 or nodes[0].kind == "route":
             self.add("maxpool", {"size": 1, "stride": 1}, image.origin, "a copy of the image")
             self.index[image] = 0
-        read = {source for node in nodes for source in node.sources}
         for node in nodes:
             require_known(node)
             if ending.heads and node in ends:
                 self.write_head(node, ending.heads, ends.index(node))
             else:
                 self.write(node)
-            if not ending.heads and node in ends and node in read:
+            if not ending.heads and node in ends and self.readers[node]:
                 # OpenCV returns the layers that no other reads.
                 self.add("route", {"layers": self.index[node]}, node.origin, _output_title(node))
 
