@@ -32,7 +32,7 @@ from harness.formats.weights import WeightsFile, write_weights
 from harness.surgery import network, rules
 
 if TYPE_CHECKING:
-    from harness.tracing.model import ModelSource
+    from harness.tracing.recording.model import ModelSource
 
 _SMALL_VARIANCE = 1e-3  # above it, the forks' batch norms agree to half a percent
 

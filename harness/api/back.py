@@ -22,8 +22,8 @@ from harness.sources.read import read_source
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.bind import permute_inputs
-from harness.tracing.model import stored_for
+from harness.tracing.matching.bind import permute_inputs
+from harness.tracing.recording.model import stored_for
 from harness.verify.faults import wrong_filters
 
 

@@ -18,7 +18,7 @@ from harness.pipeline.request import OnnxFile, Request
 from harness.pipeline.run import run
 from harness.report import Reports
 from harness.sources.request import SourceRequest
-from harness.tracing.model import ModelSource
+from harness.tracing.recording.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import Result
 

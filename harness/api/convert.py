@@ -30,7 +30,7 @@ from harness.pipeline.run import run
 from harness.report import Reports
 from harness.sources.basis import all_claims
 from harness.sources.request import SourceRequest
-from harness.tracing.model import ModelSource
+from harness.tracing.recording.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
 from harness.verify.rehearse import rehearse

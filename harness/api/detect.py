@@ -22,7 +22,7 @@ from harness.report.box_files import BoxFiles
 from harness.sources.request import SourceRequest
 
 if TYPE_CHECKING:
-    from harness.tracing.model import ModelSource
+    from harness.tracing.recording.model import ModelSource
 
 THRESHOLD = 0.25  # as in the newer forks' `detector test`
 MAX_BOXES = 1000

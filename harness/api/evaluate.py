@@ -31,7 +31,7 @@ from harness.scoring.results import Evaluation
 from harness.sources.request import SourceRequest
 
 if TYPE_CHECKING:
-    from harness.tracing.model import ModelSource
+    from harness.tracing.recording.model import ModelSource
 
 
 @public

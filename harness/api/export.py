@@ -23,8 +23,8 @@ from harness.report import Reports
 from harness.report.text import text
 from harness.sources.drafted import Draft
 from harness.sources.request import SourceRequest
-from harness.tracing.head_options import HeadOptions
-from harness.tracing.model import ModelSource
+from harness.tracing.ending.head_options import HeadOptions
+from harness.tracing.recording.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import UNVALIDATED, Result
 

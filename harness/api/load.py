@@ -29,8 +29,8 @@ from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.input_range import weigh_input_range
-from harness.tracing.model import Model, open_module
-from harness.tracing.record import run
+from harness.tracing.recording.model import Model, open_module
+from harness.tracing.recording.record import run
 from harness.verify.kernel_scale import at_training_scale
 
 _ROUNDING = 1e-4  # of an output's largest value. Both sides run the same code on the same arrays

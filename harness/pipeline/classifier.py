@@ -13,7 +13,7 @@ from harness.formats.classifier import (
 from harness.formats.layer import dims
 from harness.formats.network import Network
 from harness.sources.source import Source
-from harness.tracing.outputs import is_raw
+from harness.tracing.heads.outputs import is_raw
 
 
 def end_classifier(

@@ -4,7 +4,7 @@ from harness.formats.network import Network
 from harness.formats.training import helper_layers, require_trainable, with_training_cfg
 from harness.pipeline.request import Request
 from harness.sources.source import Source
-from harness.tracing.loaded import loaded_cfgs
+from harness.tracing.heads.loaded import loaded_cfgs
 from harness.verify.kernel_scale import at_training_scale
 
 

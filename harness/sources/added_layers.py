@@ -11,10 +11,10 @@ from harness.formats.editing import title
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
-from harness.tracing import graph
-from harness.tracing.graph import Node
-from harness.tracing.record import Op
-from harness.tracing.workarounds import FLOOR_NAME, PADDING_NAME, SWISH_FLOOR, padded
+from harness.tracing.lowering import graph
+from harness.tracing.lowering.graph import Node
+from harness.tracing.recording.record import Op
+from harness.tracing.writing.workarounds import FLOOR_NAME, PADDING_NAME, SWISH_FLOOR, padded
 
 _PADDING_LAYERS = 4  # with weights, for one pool
 

@@ -17,14 +17,14 @@ from harness.sources.records.recorded_anchors import records_anchors
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.swish_floors import endangered_swishes
-from harness.tracing.emit import Written, write_cfg, write_for
-from harness.tracing.endings import Ending
-from harness.tracing.head_options import HeadOptions
-from harness.tracing.loaded import with_cfg_settings
-from harness.tracing.model import Model
-from harness.tracing.sections import find_ending
-from harness.tracing.sizes import trace_or_offer_size
-from harness.tracing.styles import needs_workarounds
+from harness.tracing.ending.endings import Ending
+from harness.tracing.ending.head_options import HeadOptions
+from harness.tracing.ending.sections import find_ending
+from harness.tracing.heads.loaded import with_cfg_settings
+from harness.tracing.recording.model import Model
+from harness.tracing.recording.sizes import trace_or_offer_size
+from harness.tracing.writing.emit import Written, write_cfg, write_for
+from harness.tracing.writing.styles import needs_workarounds
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from harness.checkpoint.unpickle import attributes, small_array
 from harness.errors import BadInput
 from harness.formats.layer import Shape, dims
 from harness.sources.records.code_bases import fitting, names
-from harness.tracing.model import Model, whole_modules
+from harness.tracing.recording.model import Model, whole_modules
 
 MAX_INPUT = 1 << 26  # values
 RGB = 3

@@ -17,12 +17,12 @@ from harness.sources.class_repair import fix_lone_class
 from harness.sources.rebuilt import rebuilt_module, require_running, with_own_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.model import Model, batch_norms, open_module
+from harness.tracing.recording.model import Model, batch_norms, open_module
 
 if TYPE_CHECKING:
-    from harness.tracing.bind import Binding
-    from harness.tracing.evidence import BoxEvidence
-    from harness.tracing.record import Trace
+    from harness.tracing.heads.evidence import BoxEvidence
+    from harness.tracing.matching.bind import Binding
+    from harness.tracing.recording.record import Trace
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def from_model(
     evidence: "BoxEvidence | None" = None,
 ) -> Source:
     """`traced` and `evidence` save finding them again, for a caller that has them."""
-    from harness.tracing.bind import bind
+    from harness.tracing.matching.bind import bind
 
     binding = bind(model, net, traced, evidence)
     params = {layer.index: binding.params[layer.index] for layer in net.weighted}

@@ -15,7 +15,7 @@ from harness.sources.scaling import take_colour_order, take_scaling
 from harness.sources.source import Source
 from harness.sources.statistics.rivals import defer_to_records
 from harness.sources.statistics.weigh import weigh_statistics
-from harness.tracing.model import Model
+from harness.tracing.recording.model import Model
 
 
 def read_source(request: SourceRequest, net: Network) -> Source:

@@ -21,7 +21,7 @@ from harness.sources.input_shape import RGB
 from harness.sources.records.recorded_scaling import scaling_in
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.model import Model, users_code, whole_modules
+from harness.tracing.recording.model import Model, users_code, whole_modules
 
 
 def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.Module, str]:

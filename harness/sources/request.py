@@ -8,7 +8,7 @@ from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
 
 if TYPE_CHECKING:  # it needs torch, which a .weights file can do without
-    from harness.tracing.model import ModelSource
+    from harness.tracing.recording.model import ModelSource
 
 
 @dataclass(frozen=True)

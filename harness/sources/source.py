@@ -12,12 +12,12 @@ from harness.facts import Basis, Claim, Fact
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
-from harness.tracing.model import whole_modules
+from harness.tracing.recording.model import whole_modules
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from harness.tracing.bind import Binding
+    from harness.tracing.matching.bind import Binding
 
 
 @dataclass

@@ -13,7 +13,7 @@ from harness.formats.network import smaller
 from harness.images import STRETCH, find_images, fit, to_input
 from harness.reference.module import Darknet
 from harness.sources.source import Source
-from harness.tracing.workarounds import swish_layers
+from harness.tracing.writing.workarounds import swish_layers
 
 # In the trained YOLOv5n and YOLOv8s, 64 other photographs took a layer up to 2.7 times as low as
 # ours did. Noise took the first layers up to 6 times as low, so it is among the images.

@@ -7,7 +7,7 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.tracing.model import batch_norms, open_module
+from harness.tracing.recording.model import batch_norms, open_module
 
 _OTHER_SEED = 1
 

@@ -10,7 +10,7 @@ from harness.reference.module import Block
 from harness.surgery import endings, slots
 from harness.surgery.finding import Runs
 from harness.surgery.heads import Heads
-from harness.tracing.heads import raw_heads
+from harness.tracing.heads.grids import raw_heads
 
 _NEW_HEAD = "new_head"
 

@@ -10,8 +10,8 @@ from harness.errors import BadInput
 from harness.formats.layer import Shape
 from harness.reference.module import Darknet
 from harness.surgery.families import is_torchvision_detector
-from harness.tracing.model import Model, batch_norms, whole_modules
-from harness.tracing.record import Op, Trace, trace
+from harness.tracing.recording.model import Model, batch_norms, whole_modules
+from harness.tracing.recording.record import Op, Trace, trace
 
 Size = tuple[int, int] | None  # width and height of an input that the model accepts
 _SIDES = (224, 256, 299, 416, 128, 64, 32, 28)

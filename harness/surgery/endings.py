@@ -3,9 +3,9 @@
 import math
 from collections import defaultdict
 
-from harness.tracing import idioms, movement
-from harness.tracing.heads import KERNELS, ops_after
-from harness.tracing.record import Op, Trace, Value, ancestry
+from harness.tracing.heads.grids import KERNELS, ops_after
+from harness.tracing.lowering import idioms, movement
+from harness.tracing.recording.record import Op, Trace, Value, ancestry
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "cat", "stack", "sigmoid", "mean", "amax", "sum")
 _RESAMPLINGS = ("pool", "upsample", "dropout")

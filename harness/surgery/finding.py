@@ -19,10 +19,10 @@ from harness.surgery.dataflow import (
     trace_training,
 )
 from harness.surgery.heads import Head, Heads, width_of
-from harness.tracing.attributes import declared_anchors, declared_classes
-from harness.tracing.heads import FIRST_CLASS, raw_heads
-from harness.tracing.model import Model
-from harness.tracing.record import Trace, Value, ancestry, trace
+from harness.tracing.heads.attributes import declared_anchors, declared_classes
+from harness.tracing.heads.grids import FIRST_CLASS, raw_heads
+from harness.tracing.recording.model import Model
+from harness.tracing.recording.record import Trace, Value, ancestry, trace
 
 
 class Runs:

@@ -14,7 +14,7 @@ from harness.formats.layer import dims
 from harness.surgery import rules
 from harness.surgery.dataflow import Size, first_layers
 from harness.surgery.editing import to_array
-from harness.tracing.model import stored_for, unwrapped
+from harness.tracing.recording.model import stored_for, unwrapped
 
 Dims = tuple[int, ...]
 

@@ -11,8 +11,8 @@ from harness.errors import BadInput
 from harness.reference.module import Darknet
 from harness.reference.read_back import fitted_network
 from harness.surgery import rules
-from harness.tracing.heads import FIRST_CLASS
-from harness.tracing.model import whole_modules
+from harness.tracing.heads.grids import FIRST_CLASS
+from harness.tracing.recording.model import whole_modules
 
 _CLASS_COUNTS = ("nc", "num_classes", "n_classes", "classes", "num_columns")  # the last is SSD's
 _ENTRY_COUNTS = ("no", "bbox_attrs")  # the box's entries and the classes together

@@ -15,8 +15,8 @@ from harness.surgery.editing import editing, replace_tensor, to_array
 from harness.surgery.families import is_a, known_heads
 from harness.surgery.finding import Runs, find_heads
 from harness.surgery.heads import Heads, rebuild
-from harness.tracing.model import Model, unwrapped
-from harness.tracing.record import ancestry, trace
+from harness.tracing.recording.model import Model, unwrapped
+from harness.tracing.recording.record import ancestry, trace
 
 M = TypeVar("M", bound=nn.Module)
 

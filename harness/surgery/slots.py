@@ -10,8 +10,8 @@ from harness.surgery import endings
 from harness.surgery.dataflow import input_shape
 from harness.surgery.heads import width_of
 from harness.surgery.metadata import is_timm
-from harness.tracing.model import Model, whole_modules
-from harness.tracing.record import Trace, trace
+from harness.tracing.recording.model import Model, whole_modules
+from harness.tracing.recording.record import Trace, trace
 
 # On the identity that takes a classifier's place: the shape of one cell of that layer's input.
 # It is a plain attribute, so that the model can be unpickled without this package.

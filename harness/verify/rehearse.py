@@ -7,7 +7,7 @@ from harness.errors import BadInput
 from harness.formats.layer import Layer
 from harness.images import photograph
 from harness.sources.source import Source
-from harness.tracing.branches import branches_of
+from harness.tracing.heads.branches import branches_of
 from harness.verify.compare import TOLERANCE, layer_error
 from harness.verify.sides import CfgSide, side_of
 

@@ -17,11 +17,11 @@ from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.reference.module import Block, Darknet
 from harness.sources.source import Source
-from harness.tracing.bind import Binding
-from harness.tracing.branches import JoinedHead, branches_of
-from harness.tracing.differences import squashes
-from harness.tracing.heads import FIRST_CLASS
-from harness.tracing.record import Op, Value, run
+from harness.tracing.heads.branches import JoinedHead, branches_of
+from harness.tracing.heads.grids import FIRST_CLASS
+from harness.tracing.matching.bind import Binding
+from harness.tracing.matching.differences import squashes
+from harness.tracing.recording.record import Op, Value, run
 
 Emit = Callable[[Layer, Tensor], None]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import harness
-from harness.tracing.model import Model
+from harness.tracing.recording.model import Model
 from tests.support import modules
 from tests.support.decoders import Decoding
 from tests.support.seeded import photos, seeded

@@ -10,7 +10,7 @@ from torch import nn
 
 import harness
 from harness.formats.network import read_network
-from harness.tracing.workarounds import SWISH_FLOOR, swish_layers
+from harness.tracing.writing.workarounds import SWISH_FLOOR, swish_layers
 from tests.support.common import ASTRONAUT, NEWER_ENGINE, converted, passed, saved
 from tests.support.seeded import photos, seeded
 

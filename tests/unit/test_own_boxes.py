@@ -17,11 +17,11 @@ from harness.formats.network import parse_network, read_network
 from harness.sources.drafted import Draft, draft_source
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
-from harness.tracing.boxes.decoder import find_decoder
-from harness.tracing.head_options import HeadOptions
-from harness.tracing.heads import raw_heads
-from harness.tracing.model import Model
-from harness.tracing.record import trace
+from harness.tracing.ending.head_options import HeadOptions
+from harness.tracing.heads.boxes.decoder import find_decoder
+from harness.tracing.heads.grids import raw_heads
+from harness.tracing.recording.model import Model
+from harness.tracing.recording.record import trace
 from harness.verify.sides import side_of
 from tests.support import detectors
 from tests.support.common import CFG

@@ -21,7 +21,7 @@ from harness.checkpoint.load import load_checkpoint
 from harness.formats.network import read_network
 from harness.imports import put_first, temporary_imports
 from harness.sources.rebuilt import rebuilt_module
-from harness.tracing.factory import Factory
+from harness.tracing.recording.factory import Factory
 from tests.support.common import CFG, ROOT, cfg_file, converted, sample, saved
 from tests.support.seeded import photos, seeded
 

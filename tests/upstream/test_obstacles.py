@@ -10,9 +10,9 @@ from ultralytics.nn.tasks import DetectionModel, RTDETRDetectionModel
 
 import harness
 from harness import BadInput
-from harness.tracing.model import Model
-from harness.tracing.obstacles import require_convolutional
-from harness.tracing.record import trace
+from harness.tracing.ending.obstacles import require_convolutional
+from harness.tracing.recording.model import Model
+from harness.tracing.recording.record import trace
 from tests.support.common import ASTRONAUT, passed
 from tests.support.seeded import seeded
 

@@ -13,8 +13,8 @@ from harness.formats.layer import Layer
 from harness.sources.records.head_habits import yolo_heads
 from harness.sources.records.recorded_anchors import MOST_NUMBERS, TOLERANCE
 from harness.sources.source import Source
-from harness.tracing.attributes import MASK_NAMES, SCALE_NAMES
-from harness.tracing.raw_evidence import scale_differences
+from harness.tracing.heads.attributes import MASK_NAMES, SCALE_NAMES
+from harness.tracing.heads.raw_evidence import scale_differences
 
 
 def head_differences(source: Source) -> list[Difference]:

@@ -18,7 +18,7 @@ from harness.sources.statistics.heads import (
     HeadOutput,
     head_outputs,
 )
-from harness.tracing.heads import OBJECTNESS
+from harness.tracing.heads.grids import OBJECTNESS
 
 # In the cells of highest objectness. These were set on the models in docs/audit.md.
 SUM_SLACK = 0.3  # trained sigmoids add up to between 0.85 and 1.05

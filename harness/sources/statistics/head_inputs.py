@@ -11,7 +11,7 @@ import numpy as np
 from harness.checkpoint.statistics import SIGNIFICANT, Bench
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.tracing.heads import OBJECTNESS
+from harness.tracing.heads.grids import OBJECTNESS
 
 MIRRORED = 4.0  # standard errors. An untrained head gets so far once in 30,000 times
 

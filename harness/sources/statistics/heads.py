@@ -15,7 +15,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import Bench
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.tracing.heads import OBJECTNESS, X, Y
+from harness.tracing.heads.grids import OBJECTNESS, X, Y
 
 FIRST_CLASS = OBJECTNESS + 1
 # Means of a sigmoid over photographs. These were set on the models in docs/audit.md.

@@ -16,7 +16,7 @@ from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.statistics.heads import MOST_OBJECTNESS, HeadOutput, head_outputs
-from harness.tracing.heads import OBJECTNESS
+from harness.tracing.heads.grids import OBJECTNESS
 
 SIZES = slice(OBJECTNESS - 2, OBJECTNESS)
 V5_SCALE = 2.0  # the scale_x_y that goes with YOLOv5's sizes

@@ -1,0 +1,71 @@
+"""Borders other than zeros, which are the only padding that darknet's convolutions have.
+
+The layer runs with zeros, and what that leaves out at each edge is added through a mask. Zero
+padding also makes the masks: a kernel that looks past the edge of a map of ones sees a 0 there.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.formats.params import Params
+from harness.tracing.lowering import graph
+from harness.tracing.lowering.graph import Node
+from harness.tracing.recording.record import Op
+
+
+@dataclass
+class _Edge:
+    """The first or last output along one axis, whose window overhangs by one cell."""
+
+    outward: int  # -1 or 1, or 0 for all the outputs
+    taps: np.ndarray  # a matrix that moves the overhanging tap to the cell that the border copies
+
+
+def convolution_with_border(
+    source: Node,
+    origin: Op,
+    params: Params,
+    stride: tuple[int, int],
+    pads: tuple[int, ...],
+    reach: int,
+) -> Node:
+    """Each of `pads` is 0 or 1. A border cell repeats the one that is `reach` cells further in."""
+    kernel = params.arrays["kernel"]
+    plain = graph.convolution(source, origin, params, stride, pads)
+    if plain.kind == "foreign":
+        return plain
+    _, height, width = source.shape
+    vertical = _edges(height, kernel.shape[2], stride[0], pads[2:], reach)
+    horizontal = _edges(width, kernel.shape[3], stride[1], pads[:2], reach)
+    ones = graph.ones_like(plain, origin)
+    terms = [plain]
+    for row, column in itertools.product(vertical, horizontal):
+        if row.outward or column.outward:
+            moved = row.taps @ kernel @ column.taps.T
+            missing = graph.made_up(source, origin, moved, stride=stride, pads=pads)
+            mask = _edge_mask(ones, origin, len(kernel), row.outward, column.outward)
+            terms.append(graph.product(mask, missing, origin))
+    return graph.total(terms, origin)
+
+
+def _edges(length: int, size: int, stride: int, pads: tuple[int, ...], reach: int) -> list[_Edge]:
+    before, after = pads
+    taps = np.eye(size, dtype=np.float32)
+    edges = [_Edge(0, taps)]
+    if before:
+        edges.append(_Edge(-1, np.outer(taps[reach], taps[0])))
+    if after and (before + length + after - size) % stride == 0:  # or no window gets that far
+        edges.append(_Edge(1, np.outer(taps[-1 - reach], taps[-1])))
+    return edges
+
+
+def _edge_mask(ones: Node, origin: Op, channels: int, down: int, right: int) -> Node:
+    """1 where the neighbours in the given directions all lie outside the map, and otherwise 0."""
+    kernel = np.zeros((channels, 1, 3, 3))
+    if down:
+        kernel[:, 0, 1 + down, 1] = -1
+    if right:
+        kernel[:, 0, 1, 1 + right] = -1
+    return graph.made_up(ones, origin, kernel, 1.0, "relu", pads=(1, 1, 1, 1))

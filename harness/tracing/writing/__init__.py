@@ -1,0 +1,1 @@
+"""Stage 5, for an export: write the graph as a cfg that the forks compute exactly."""
