@@ -100,12 +100,28 @@ float *__wrap_network_predict(network *net, float *input)
     return output;
 }
 
+/* Darknet's own suppression, given only the boxes that have a score in one class. On its own it
+ * compares each of those with every other box too, which can only set a zero to zero. */
 void __real_do_nms_sort(detection *dets, int total, int classes, float overlap);
+static void suppress_class(const detection *dets, int total, int class, float overlap)
+{
+    detection *members = malloc(sizeof(detection) * (total + 1));
+    int count = 0;
+    for (int i = 0; i < total; ++i) {
+        if (dets[i].prob[class] == 0) continue;
+        members[count] = dets[i];
+        members[count++].prob += class; /* the same scores, with this class first */
+    }
+    __real_do_nms_sort(members, count, 1, overlap);
+    free(members);
+}
+
 void __wrap_do_nms_sort(detection *dets, int total, int classes, float overlap)
 {
-    double rows = out ? emit_boxes(CANDIDATES, dets, total, classes) : 0;
+    if (!out) return __real_do_nms_sort(dets, total, classes, overlap);
+    double rows = emit_boxes(CANDIDATES, dets, total, classes);
     suppressed = rows * total < MOST_COMPARISONS;
-    if (suppressed) __real_do_nms_sort(dets, total, classes, overlap);
+    for (int j = 0; suppressed && j < classes; ++j) suppress_class(dets, total, j, overlap);
 }
 
 void __real_draw_detections(image, detection *, int, float, char **, image **, int);
