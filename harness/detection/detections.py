@@ -17,10 +17,12 @@ class Detections:
 
     @classmethod
     def from_rows(cls, values: np.ndarray) -> "Detections":
+        """Read the form that engines send."""
         rows = np.reshape(values, (-1, ROW)).astype(np.float64)
         return cls(rows[:, :4], rows[:, 4].astype(int), rows[:, 5])
 
     def rows(self) -> np.ndarray:
+        """Return the form that engines send."""
         return np.column_stack([self.boxes, self.labels, self.scores])
 
     def __len__(self) -> int:
@@ -39,6 +41,7 @@ class Candidates:
     scores: np.ndarray  # one column a class
 
     def above(self, threshold: float) -> Detections:
+        """Return each box once for every class in which it scores above the threshold."""
         passing = np.flatnonzero(self.scores > threshold)  # quicker than asking by row and column
         index, labels = np.divmod(passing, self.scores.shape[1])
         scores = self.scores[index, labels]
@@ -46,12 +49,18 @@ class Candidates:
 
 
 def joined(parts: list[Candidates]) -> Candidates:
-    return Candidates(np.vstack([p.boxes for p in parts]), np.vstack([p.scores for p in parts]))
+    """Return the candidates of several heads, one head after another."""
+    boxes = np.vstack([part.boxes for part in parts])
+    scores = np.vstack([part.scores for part in parts])
+    return Candidates(boxes, scores)
 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def iou(a: np.ndarray, b: np.ndarray, power: float | None = None) -> np.ndarray:
-    """The boxes broadcast. With `power`, their distance is taken off, as in box.c:box_diou."""
+    """Return the intersection over union of boxes, which broadcast.
+
+    With `power`, a term for the distance of their centres is taken off, as in box.c:box_diou.
+    """
     # One axis at a time, since NumPy is several times slower on a last dimension of 2.
     a_x, a_y, a_width, a_height = np.moveaxis(a, -1, 0)
     b_x, b_y, b_width, b_height = np.moveaxis(b, -1, 0)
@@ -83,9 +92,10 @@ class ImageBoxes:
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray, gap: np.ndarray) -> np.ndarray:
-    """Of two lengths whose centres are `gap` apart."""
+    """Return the overlap of two lengths whose centres are `gap` apart."""
     return np.maximum(np.minimum((first + second) / 2 - gap, np.minimum(first, second)), 0)
 
 
 def _hull_length(first: np.ndarray, second: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """Return the span of two lengths whose centres are `gap` apart."""
     return np.maximum((first + second) / 2 + gap, np.maximum(first, second))

@@ -1,6 +1,6 @@
 """Head outputs as boxes. Mirrors get_yolo_detections and its relatives.
 
-The formulas use only what NumPy and torch spell alike, so that an ONNX file is traced from them.
+The formulas use only what NumPy and torch write alike, so that an ONNX file is traced from them.
 """
 
 from types import ModuleType
@@ -18,13 +18,13 @@ Rows = tuple[Array, Array, Array]  # centres, sizes and scores, each as [batch, 
 
 @np.errstate(over="ignore", invalid="ignore")
 def decode(head: Layer, output: np.ndarray, image: Shape) -> Candidates:
-    """For one image."""
+    """Return the candidates in a head's output for one image, whose shape is `image`."""
     centres, sizes, scores = decode_batch(head, output, image, np)
     return Candidates(np.hstack([centres[0], sizes[0]]), scores[0])
 
 
 def decode_batch(head: Layer, output: Array, image: Shape, library: ModuleType) -> Rows:
-    """`library` is numpy or torch, whichever made `output`."""
+    """Decode a head's output for a batch. `library` is numpy or torch, whichever made it."""
     if head.kind == "detection":
         return _decode_grid(head, output, library)
     _, height, width = head.shape
@@ -50,8 +50,9 @@ def decode_batch(head: Layer, output: Array, image: Shape, library: ModuleType) 
     return centres, growth * _constant(row_anchors, library), scores
 
 
-def cells(h: int, w: int) -> np.ndarray:
-    return np.stack(np.meshgrid(np.arange(w), np.arange(h)), -1)
+def cells(height: int, width: int) -> np.ndarray:
+    """Return each cell's column and row, as height × width × 2."""
+    return np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1)
 
 
 def _constant(values: Any, library: ModuleType) -> Array:

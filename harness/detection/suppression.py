@@ -7,7 +7,12 @@ from harness.forks.fork import Fork
 from harness.formats.network import Network
 
 OVERLAP = 0.45  # fixed in every fork's test_detector
-DROPPED, UNSURE, KEPT = 0, 1, 2
+# A box's fate.
+DROPPED = 0
+UNSURE = 1  # rounding or a tie could make darknet keep it or drop it
+KEPT = 2
+_GREEDY_POWER = 0.6  # fixed in box.c:box_diou
+
 _FARTHEST = 1000.0  # in images. A centre or a side beyond this has overflowed
 _ROWS = 32  # boxes whose overlaps `suppress` computes in one step
 _BLOCK = 128  # candidates that `survivors` looks at in one step
@@ -15,8 +20,11 @@ _BLOCK = 128  # candidates that `survivors` looks at in one step
 
 def distance_power(net: Network, fork: Fork) -> float | None:
     """The exponent of the centre-distance term that `fork` takes off the IoU, if it has one."""
-    options = net.heads[-1].options if net.heads and fork.has_nms_kind else {}
-    return {"greedynms": 0.6, "diounms": options.get("beta_nms")}.get(options.get("nms_kind", ""))
+    if not net.heads or not fork.has_nms_kind:
+        return None
+    options = net.heads[-1].options
+    powers = {"greedynms": _GREEDY_POWER, "diounms": options.get("beta_nms")}
+    return powers.get(options.get("nms_kind", ""))
 
 
 def suppress(
@@ -26,7 +34,7 @@ def suppress(
     power: float | None = None,
     limit: float = OVERLAP,
 ) -> np.ndarray:
-    """Each one's fate. UNSURE where noise of relative size `slack` could change it.
+    """Return each box's fate, which is UNSURE where noise of relative size `slack` could change it.
 
     Darknet's order among equal scores is unspecified, and a box on the threshold or an overlap
     on the limit can fall either way. The doubt spreads to the boxes that they would suppress.
@@ -43,19 +51,20 @@ def suppress(
 def _within_a_class(
     ranked: Detections, fate: np.ndarray, slack: float, power: float | None, limit: float
 ) -> np.ndarray:
-    """`fate` is each one's before suppression, and is changed in place."""
+    """Return the fates of one class's boxes, best first. `fate` is theirs so far, and is reused."""
     scores = ranked.scores
     for start in range(0, len(ranked), _ROWS):
         rows = start + np.flatnonzero(fate[start : start + _ROWS] != DROPPED)
         overlaps = iou(ranked.boxes[rows, None], ranked.boxes, power)
-        overlaps[np.arange(len(rows)), rows] = 0
+        overlaps[np.arange(len(rows)), rows] = 0  # of a box with itself
         touching = overlaps > limit - slack
         for row in np.flatnonzero(touching.any(axis=1)):  # most boxes touch no other
             i = rows[row]
             if fate[i] == DROPPED:
                 continue
             others = np.flatnonzero(touching[row] & (fate != DROPPED))
-            if slack and (np.abs(scores[others] - scores[i]) <= slack * scores[i]).any():
+            is_tie = np.abs(scores[others] - scores[i]) <= slack * scores[i]
+            if slack and is_tie.any():
                 fate[i] = UNSURE
             later = others[others > i]
             fate[later] = UNSURE
@@ -76,16 +85,16 @@ def survivors(detections: Detections, limit: float, most: int) -> Detections:
     kept = np.zeros(0, int)
     for start in range(0, len(ranked), _BLOCK):
         rivals = np.concatenate([kept, np.arange(start, min(start + _BLOCK, len(ranked)))])
-        kept = rivals[_unsuppressed(ranked[rivals], limit, settled=len(kept))]
+        kept = rivals[_unsuppressed(ranked[rivals], limit, already_kept=len(kept))]
         if len(kept) >= most:
             break
     return ranked[kept[:most]]
 
 
-def _unsuppressed(ranked: Detections, limit: float, settled: int) -> np.ndarray:
-    """Which of these stay. The first `settled` are known not to suppress each other."""
-    better, later = np.nonzero(ranked.labels[:, None] == ranked.labels[settled:])
-    later += settled
+def _unsuppressed(ranked: Detections, limit: float, already_kept: int) -> np.ndarray:
+    """Return which of these stay. The first `already_kept` do not suppress each other."""
+    better, later = np.nonzero(ranked.labels[:, None] == ranked.labels[already_kept:])
+    later += already_kept
     pairs = np.flatnonzero(better < later)
     pairs = pairs[iou(ranked.boxes[better[pairs]], ranked.boxes[later[pairs]]) > limit]
     stays = [True] * len(ranked)

@@ -35,6 +35,7 @@ def named_engine(settings: Settings) -> Engine | None:
 
 
 def open_opencv(settings: Settings, *notes: str) -> Engine:
+    """Open the OpenCV engine. `notes` go into the verdict."""
     from harness.engines.opencv import OpenCV
 
     if settings.cuda:
@@ -65,7 +66,10 @@ def choose_engine(
 
 
 def _first_that_opens(preferred: Callable[[], E], other: Callable[[str], E]) -> E:
-    """`other` is told why it is needed. If it fails too, the error gives both reasons."""
+    """Open the preferred engine or else the other, which is told why it is needed.
+
+    If that fails too, the error gives both reasons.
+    """
     try:
         return preferred()
     except BadSource:
@@ -81,6 +85,7 @@ def _first_that_opens(preferred: Callable[[], E], other: Callable[[str], E]) -> 
 
 
 def _original(settings: Settings, net: Network, diagnose: bool, *notes: str) -> Engine:
+    """Build the original darknet, once it is clear that it can run the network."""
     _require_original(net, diagnose)
     engine = build(settings, to_run=True)
     engine.about = replace(engine.about, notes=notes + engine.about.notes)
@@ -88,7 +93,10 @@ def _original(settings: Settings, net: Network, diagnose: bool, *notes: str) -> 
 
 
 def _require_original(net: Network, diagnose: bool) -> None:
-    wrong = [problem for problem in misreadings(net, ORIGINAL) if not (diagnose and problem.fix)]
+    """Refuse a network that the original misreads, and name the engines that can run it."""
+    wrong = misreadings(net, ORIGINAL)
+    if diagnose:
+        wrong = [problem for problem in wrong if not problem.fix]
     if not wrong:
         return
     able = able_forks(net)
@@ -102,6 +110,7 @@ def _require_original(net: Network, diagnose: bool) -> None:
 
 
 def _open_external(settings: Settings) -> Engine:
+    """Open the darknet that the user named with --darknet or --image."""
     from harness.engines.external import open_external
 
     if settings.engine not in ("auto", "docker" if settings.image else "native"):
@@ -119,7 +128,7 @@ def _open_external(settings: Settings) -> Engine:
 
 
 def build(settings: Settings, to_run: bool = False) -> Tapped:
-    """Our own darknet: in a container when one can be built, and otherwise natively."""
+    """Build our own darknet: in a container when one can be built, and otherwise natively."""
     client, notes = _container_engine(settings)
     if client is None:
         return _native(settings, to_run, *notes)
@@ -136,6 +145,7 @@ def build(settings: Settings, to_run: bool = False) -> Tapped:
 
 
 def _native(settings: Settings, to_run: bool, *notes: str) -> Tapped:
+    """Build darknet on this machine. `to_run` first makes sure of the GPU, if one is wanted."""
     if settings.cuda and to_run:
         cuda.capability()
     binary = recipe.build_native(settings)
@@ -154,7 +164,8 @@ def _in_container(settings: Settings, client: "DockerClient") -> Tapped:
     blas = "libopenblas.so.0"
     made = f"{_recipe_name(settings, blas)}, image {tag}"
     about = Description("docker", ORIGINAL, made, settings.cuda)
-    host = Container(client, tag, settings.cuda, is_local(client) and sys.platform == "linux")
+    may_share = is_local(client) and sys.platform == "linux"
+    host = Container(client, tag, settings.cuda, may_share)
     return Tapped(about, host, "darknet", blas)
 
 
@@ -166,6 +177,7 @@ def _recipe_name(settings: Settings, blas: str) -> str:
 
 
 def _container_engine(settings: Settings) -> "tuple[DockerClient | None, tuple[str, ...]]":
+    """Return the container engine to use. Without one, return notes that say why."""
     if settings.engine == "native":
         return None, ()
     from harness.engines.container import connect, is_local

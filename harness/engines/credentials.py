@@ -15,6 +15,7 @@ class _WorkingLogins(AuthConfig):  # type: ignore[misc]
         self.broken: list[str] = []
 
     def get_all_credentials(self) -> dict[str, Any]:
+        """Ask each helper on its own, and note the ones that fail."""
         helpers = [(self.creds_store, {"credsStore": self.creds_store})] if self.creds_store else []
         for registry, name in self.cred_helpers.items():
             helpers.append((name, {"credHelpers": {registry: name}}))
@@ -29,7 +30,7 @@ class _WorkingLogins(AuthConfig):  # type: ignore[misc]
 
 
 def skip_broken_helpers(client: docker.DockerClient) -> list[str]:
-    """Returns a list, to which a build adds the names of the helpers that failed."""
+    """Make builds ignore credential helpers that fail. Their names go into the returned list."""
     logins = _WorkingLogins()
     client.api._auth_configs = logins  # a build takes no logins as an argument
     return logins.broken

@@ -20,10 +20,13 @@ def capability() -> str:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise EngineError(f"--cuda needs a GPU, and no NVIDIA driver is here. {advice}") from None
-    major, minor, reason = ctypes.c_int(), ctypes.c_int(), ctypes.c_char_p()
-    if status := driver.cuInit(0) or driver.cuDeviceComputeCapability(
-        ctypes.byref(major), ctypes.byref(minor), 0
-    ):
+    major = ctypes.c_int()
+    minor = ctypes.c_int()
+    status = driver.cuInit(0)
+    if not status:
+        status = driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
+    if status:
+        reason = ctypes.c_char_p()
         driver.cuGetErrorString(status, ctypes.byref(reason))
         said = (reason.value or b"an error").decode()
         raise EngineError(f"--cuda needs a GPU, and NVIDIA's driver says: {said}. {advice}")
@@ -31,6 +34,7 @@ def capability() -> str:
 
 
 def architectures(given: str, detect: bool) -> str:
+    """Return the capabilities to build for, such as "86 90": the user's, or else this GPU's."""
     if given:
         return " ".join(re.findall(r"[0-9]+[a-z]?", given.replace(".", ""))) or given
     try:
@@ -40,10 +44,14 @@ def architectures(given: str, detect: bool) -> str:
 
 
 def nvcc() -> str | None:
+    """Find CUDA's compiler. Where CUDA_HOME is set, only that toolkit counts."""
     if home := os.environ.get("CUDA_HOME"):
         return shutil.which(f"{home}/bin/nvcc")
     places = [*_in_wheels("*/bin/nvcc"), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, (shutil.which(str(place)) for place in places)), None)
+    for place in places:
+        if found := shutil.which(str(place)):
+            return found
+    return None
 
 
 def matching_wheels(compiler: str) -> list[Path]:

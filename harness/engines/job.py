@@ -22,10 +22,22 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network, named_file
 from harness.images import to_input
 
-CFG, WEIGHTS, DATA, LIST = "net.cfg", "net.weights", "cfg/coco.data", "images.txt"
+CFG = "net.cfg"
+WEIGHTS = "net.weights"
+DATA = "cfg/coco.data"  # `darknet detect` looks nowhere else
+LIST = "images.txt"
+
+# A generous limit on a container's memory: a base, and room for so many copies of each float.
+_BASE_MEMORY = 2 << 30
+_WEIGHT_COPIES = 4
+_OUTPUT_COPIES = 16
+_SHAPE_BYTES = 12  # at the start of a .f32 file: three int32, as tap.c reads them
+_LOG_LINES = 6
+_KILLED = 128 + 9  # a shell's status after SIGKILL
 
 
 def cores() -> int:
+    """Return how many cores we may use: OMP_NUM_THREADS, or our share of the machine's."""
     if limit := os.environ.get("OMP_NUM_THREADS", "").strip():
         return max(1, int(limit)) if limit.isdecimal() else 1
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
@@ -35,6 +47,8 @@ def cores() -> int:
 
 @dataclass
 class Job:
+    """A folder with all that an engine needs to run one network on some images."""
+
     folder: Path
     net: Network
     timeout: float
@@ -43,31 +57,34 @@ class Job:
 
     @property
     def memory(self) -> int:
-        """Bytes. Darknet allocates training buffers even for inference.
+        """The most bytes that darknet may need. It allocates training buffers even for inference.
 
         Those for the rest of a cfg's batch are never touched, and so do not count.
         """
         outputs = sum(math.prod(layer.shape) for layer in self.net.layers)
-        return (2 << 30) + 4 * (4 * self.net.floats + 16 * outputs)
+        return _BASE_MEMORY + 4 * (_WEIGHT_COPIES * self.net.floats + _OUTPUT_COPIES * outputs)
 
     def add_image(self, pixels: np.ndarray) -> None:
         """Store H×W×C pixels without loss: as a picture where darknet's loader can take one."""
-        h, w, c = pixels.shape
-        if pixels.dtype == np.uint8 and c == 3:
-            name, data = f"{len(self.images)}.ppm", b"P6\n%d %d\n255\n" % (w, h) + pixels.tobytes()
+        height, width, channels = pixels.shape
+        if pixels.dtype == np.uint8 and channels == 3:
+            name = f"{len(self.images)}.ppm"
+            data = b"P6\n%d %d\n255\n" % (width, height) + pixels.tobytes()
         else:
             name = f"{len(self.images)}.f32"
-            data = np.array([c, h, w], np.int32).tobytes() + to_input(pixels).tobytes()
+            shape = np.array([channels, height, width], np.int32)
+            data = shape.tobytes() + to_input(pixels).tobytes()
         (self.folder / name).write_bytes(data)
         self.images.append(name)
 
     def input(self, name: str) -> np.ndarray:
         """A stored image as the 1×C×H×W floats that darknet's loader makes of it."""
-        c, h, w = self.net.shape
+        path = self.folder / name
         if name.endswith(".f32"):
-            return np.fromfile(self.folder / name, np.float32, offset=12).reshape(1, c, h, w)
-        pixels = np.fromfile(self.folder / name, np.uint8)[-3 * h * w :]
-        return to_input(pixels.reshape(h, w, 3))
+            return np.fromfile(path, np.float32, offset=_SHAPE_BYTES).reshape(1, *self.net.shape)
+        _, height, width = self.net.shape
+        pixels = np.fromfile(path, np.uint8)[-3 * height * width :]  # after the header
+        return to_input(pixels.reshape(height, width, 3))
 
     def stage(self, fork: Fork) -> None:
         """Write what `darknet detect` looks for in its working folder."""
@@ -80,7 +97,7 @@ class Job:
         self._write_lines(LIST, self.images)
 
     def _write_lines(self, name: str, lines: list[str]) -> None:
-        """With the line ends of Linux, where darknet runs even if we do not."""
+        """Write with the line ends of Linux, where darknet runs even if we do not."""
         (self.folder / name).write_text("".join(f"{line}\n" for line in lines), newline="\n")
 
     def _stage_cfg(self, fork: Fork) -> str:
@@ -110,6 +127,8 @@ class Job:
 
 @dataclass(frozen=True)
 class Description:
+    """What a verdict says about the engine that gave it."""
+
     name: str  # docker, native, opencv or external
     fork: Fork
     build: str  # enough to find the same build again
@@ -118,6 +137,8 @@ class Description:
 
 
 class Engine(Protocol):
+    """Something that runs darknet's files, and shows what it computes."""
+
     about: Description
 
     def run(self, job: Job, threads: int) -> AbstractContextManager[Iterator[Record]]:
@@ -125,6 +146,8 @@ class Engine(Protocol):
 
 
 class Process(Protocol):
+    """A script that a `Host` has started."""
+
     stdout: BufferedReader
 
     def log(self) -> str:
@@ -138,13 +161,14 @@ class Host(Protocol):
 
 
 def with_status(script: str) -> str:
+    """Make a script end its log with its exit status."""
     return f'({script}); echo "exit status $?" >&2'
 
 
 def stopped_early(process: Process) -> EngineError:
     """Darknet exits with 0 on most errors, so missing output is what counts as failure."""
-    log = "\n".join(process.log().strip().splitlines()[-6:])
-    if log.endswith("status 137"):
+    log = "\n".join(process.log().strip().splitlines()[-_LOG_LINES:])
+    if log.endswith(f"status {_KILLED}"):
         advice = "It was killed, most likely for lack of memory. Lower width and height in [net]."
     elif "CUDA" in log:
         advice = "Check with nvidia-smi that the GPU is usable, or leave out --cuda."

@@ -1,4 +1,4 @@
-"""Scripts on this machine."""
+"""Run scripts on this machine."""
 
 import os
 import shlex
@@ -16,6 +16,9 @@ from harness.console import follow
 from harness.engines.job import Job, Process, with_status
 from harness.errors import EngineError
 
+LOG_BYTES = 4000  # that are kept from the end of a script's standard error
+_PIPE_BYTES = 1 << 20  # the most that Linux allows any user by default
+
 
 @dataclass
 class _Process:
@@ -23,20 +26,24 @@ class _Process:
     errors: IO[bytes]
 
     def log(self) -> str:
-        start = max(0, os.fstat(self.errors.fileno()).st_size - 4000)
-        return os.pread(self.errors.fileno(), 4000, start).decode(errors="replace")
+        start = max(0, os.fstat(self.errors.fileno()).st_size - LOG_BYTES)
+        return os.pread(self.errors.fileno(), LOG_BYTES, start).decode(errors="replace")
 
 
 def widen(pipe: IOBase) -> None:
+    """Enlarge a pipe where the system allows it, since gigabytes of layers pass through."""
     with suppress(OSError, ImportError, AttributeError):  # a larger pipe is only faster
         import fcntl
 
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1 << 20)
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 class Local:
+    """The `Host` that is this machine."""
+
     @contextmanager
     def start(self, script: str, job: Job | None = None) -> Iterator[Process]:
+        """Start a script in the job's folder. Leaving the block ends all of its processes."""
         if sys.platform == "win32":
             raise EngineError(
                 "We cannot run a darknet binary on Windows. Use WSL, --image or --engine opencv."
@@ -66,7 +73,7 @@ class Local:
 
 
 def run_commands(title: str, *commands: list[object]) -> None:
-    """One after another, with progress."""
+    """Run commands one after another, show their progress, and raise if one fails."""
     script = " && ".join(shlex.join(map(str, command)) for command in commands)
     with Local().start(f"({script}) 2>&1") as process:
         log = follow(title, (line.decode(errors="replace") for line in process.stdout))

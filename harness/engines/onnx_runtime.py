@@ -22,7 +22,7 @@ _CONVERT_AGAIN = "Convert the model with `darknet-harness convert`."
 
 
 class OnnxModel:
-    """Opening a file reads no other file and loads no library.
+    """An ONNX file, ready to run. Opening it reads no other file and loads no library.
 
     Attributes:
         shape: The input's channels, height and width.
@@ -93,6 +93,7 @@ class OnnxModel:
         return inputs[0]
 
     def _input_shape(self, default: Shape | None) -> Shape:
+        """Return the input's channels, height and width, with `default` for open sizes."""
         sizes = list(self._input.shape[1:])
         for axis, size in enumerate(sizes):
             if _is_fixed(size):
@@ -105,18 +106,19 @@ class OnnxModel:
 
 
 def _is_fixed(size: object) -> bool:
-    """An open size is a name, or None."""
+    """Whether a size is a number. An open one is a name, or None."""
     return isinstance(size, int) and size > 0
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def _centred(corners: np.ndarray) -> np.ndarray:
+    """Turn corners into centres and sizes."""
     top_left, bottom_right = np.split(corners.astype(np.float64), 2, axis=1)
     return np.hstack([(top_left + bottom_right) / 2, bottom_right - top_left])
 
 
 def _names(text: str) -> list[str]:
-    """Other converters put other things under the same key."""
+    """Read our JSON list of class names. Other converters put other things under the same key."""
     try:
         names = json.loads(text)
     except (ValueError, RecursionError):
@@ -126,6 +128,7 @@ def _names(text: str) -> list[str]:
 
 
 def _open_session(path: Path, threads: int) -> Any:
+    """Vet a file's bytes, and load those same bytes into ONNX Runtime."""
     runtime = layout.from_extra("onnxruntime")
     data = existing(path, "an ONNX file", layout.MAX_BYTES).read_bytes()
     _require_self_contained(path, data)
@@ -149,6 +152,7 @@ def _runtime_refusal(path: Path, verb: str, error: Exception) -> BadInput:
 
 
 def _require_self_contained(path: Path, data: bytes) -> None:
+    """Refuse a file that would make the runtime read another file or load a plugin."""
     onnx = layout.from_extra("onnx")
     from google.protobuf.message import DecodeError
 

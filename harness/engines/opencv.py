@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from io import BufferedReader
@@ -25,6 +25,8 @@ from harness.errors import EngineError
 from harness.forks.known import OPENCV
 from harness.formats.kinds import ACTIVATIONS
 
+_FIRST_SCORE = 5
+
 
 def users_opencv() -> Any:
     """The `cv2` of this environment, if it reads darknet files. OpenCV 5 does not."""
@@ -37,6 +39,8 @@ def users_opencv() -> Any:
 
 
 class OpenCV:
+    """An `Engine` for the layers that the original darknet lacks. It needs no build."""
+
     def __init__(self, notes: tuple[str, ...] = ()) -> None:
         self._cv2 = users_opencv()
         if self._cv2:
@@ -57,6 +61,7 @@ class OpenCV:
 
 
 def _plan(job: Job) -> Plan:
+    """Say what the reader needs to know, which cannot import our types."""
     net = job.net
     return Plan(
         cfg=str(job.folder / CFG),
@@ -79,7 +84,10 @@ def _in_this_process(cv2: Any, job: Job) -> Iterator[Record]:
 
 @contextmanager
 def _in_another_process(copy: Path, job: Job, threads: int) -> Iterator[Iterator[Record]]:
-    """One process cannot hold two OpenCVs. If we die, its pipes close, and that ends it."""
+    """Run our own copy of OpenCV in a child, since one process cannot hold two OpenCVs.
+
+    If we die, its pipes close, and that ends it.
+    """
     # -B leaves the copy as it was installed. -P keeps our modules from hiding Python's.
     command = [sys.executable, "-B", "-P", opencv_reader.__file__, str(copy)]
     env = os.environ | {"OPENCV_FOR_THREADS_NUM": str(threads)}
@@ -106,6 +114,7 @@ def _in_another_process(copy: Path, job: Job, threads: int) -> Iterator[Iterator
 
 
 def _feed(stdin: IO[bytes], job: Job) -> None:
+    """Send the child its plan, and then the images."""
     with suppress(OSError), stdin:  # if it has stopped, its log says why
         stdin.write(json.dumps(asdict(_plan(job))).encode() + b"\n")
         for name in job.images:
@@ -119,15 +128,21 @@ def cannot_run(reason: str) -> EngineError:
 
 
 def _with_candidates(outputs: Iterator[Record], job: Job) -> Iterator[Record]:
-    """A head's output is already decoded, one box a row."""
+    """Replace the records of the heads with one of candidate boxes."""
     heads = {layer.index for layer in job.net.heads}
-    decoded = []
+    head_outputs = []
     for tag, values in outputs:
         if tag in heads:
-            decoded.append(values.reshape(-1, 5 + job.net.classes))
+            head_outputs.append(values)
             continue
-        if tag == END and decoded:
-            rows = np.vstack(decoded)
-            decoded.clear()
-            yield CANDIDATES, Candidates(rows[:, :4], rows[:, 5:]).above(job.threshold).rows()
+        if tag == END and head_outputs:
+            candidates = candidates_of(head_outputs, job.net.classes)
+            yield CANDIDATES, candidates.above(job.threshold).rows()
+            head_outputs.clear()
         yield tag, values
+
+
+def candidates_of(head_outputs: Iterable[np.ndarray], classes: int) -> Candidates:
+    """Read OpenCV's heads, which it has decoded already: a box, objectness and scores a row."""
+    rows = np.vstack([np.reshape(each, (-1, _FIRST_SCORE + classes)) for each in head_outputs])
+    return Candidates(rows[:, :4], rows[:, _FIRST_SCORE:])

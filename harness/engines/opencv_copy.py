@@ -38,12 +38,14 @@ def installed() -> Path:
 
 
 def _digest(folder: Path) -> bytes:
+    """Return one hash of every file's name and contents."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     contents = [(path.relative_to(folder).as_posix(), sha256(path)) for path in files]
     return hashlib.sha256(repr(contents).encode()).hexdigest().encode()
 
 
 def _install(folder: Path) -> None:
+    """Fetch the pinned wheel into a folder of its own, with pip."""
     if not importlib.util.find_spec("pip"):
         raise EngineError(
             f"This check needs OpenCV 4, and {sys.executable} has no pip to fetch it with. "

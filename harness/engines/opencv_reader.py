@@ -19,6 +19,8 @@ import numpy as np
 
 @dataclass
 class Plan:
+    """What to run, and which layers to show."""
+
     cfg: str
     weights: str
     shape: list[int]  # of one input
@@ -31,6 +33,7 @@ class Plan:
 def layer_outputs(
     cv2: Any, plan: Plan, inputs: Iterable[np.ndarray]
 ) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield each input's layers in order, with their indices, and then the end tag."""
     # Fusing layers overwrites their outputs, so a second copy shows the inner ones.
     deployed = cv2.dnn.readNetFromDarknet(plan.cfg, plan.weights)
     unfused = cv2.dnn.readNetFromDarknet(plan.cfg, plan.weights)
@@ -42,19 +45,24 @@ def layer_outputs(
         for model, wanted in ((unfused, inner), (deployed, plan.ends)):
             model.setInput(image)
             found = model.forward([names[index] for index in wanted]) if wanted else ()
-            outputs |= {i: np.array(y, np.float32) for i, y in zip(wanted, found, strict=True)}
+            for index, output in zip(wanted, found, strict=True):
+                outputs[index] = np.array(output, np.float32)  # a copy: OpenCV reuses its own
         for index in sorted(outputs):
             yield index, outputs.pop(index).ravel()
         yield plan.end_tag, np.zeros(0, np.float32)
 
 
 def _last_names(names: list[str], activations: list[str]) -> dict[int, str]:
-    """OpenCV splits a layer into several, and numbers an activation as the layer after it."""
+    """Return the name of the last OpenCV layer of each darknet layer.
+
+    OpenCV splits a layer into several, and numbers an activation as the layer after it.
+    """
     found = {}
     for name in names:
         kind, _, number = name.rpartition("_")
         if number.isdecimal():
-            found[int(number) - (kind in activations)] = name
+            index = int(number) - 1 if kind in activations else int(number)
+            found[index] = name
         else:  # a region layer, after the permutation that bears its number
             found[max(found)] = name
     return found

@@ -5,15 +5,31 @@ Standard input names the images; NAME.floats holds each one.
 """
 
 import ctypes as c
+import json
 import os
 import struct
 import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-CANDIDATES, BOXES, END = -1, -2, -4  # as in records.py, which this isolated process cannot import
+# As in records.py, which this isolated process cannot import.
+CANDIDATES = -1
+BOXES = -2
+END = -4
+
+FLOAT = 4  # bytes
+OVERLAP = 0.45  # these two are as in `darknet detect`
+HIERARCHY_THRESHOLD = 0.5
+ACCESSOR = "get_network_image_layer"
+HANK_ACCESSOR = "_Z23get_network_image_layerRN7Darknet7NetworkEi"  # the same function in C++
 
 
 class Image(c.Structure):
+    """As in every fork's darknet.h."""
+
     _fields_ = (("w", c.c_int), ("h", c.c_int), ("c", c.c_int), ("data", c.c_void_p))
 
 
@@ -30,66 +46,101 @@ class Detection(c.Structure):
     )
 
 
-def main(path: str, fork: str, threshold: str, classes: str, layers: str, size: str) -> None:
-    out = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    library = c.CDLL(path)
+@dataclass
+class Plan:
+    """What to read. It is the script's one argument, as JSON."""
 
-    def call(name: str, returns: Any, *arguments: Any) -> Any:
-        function = library[name]
+    library: str
+    fork: str
+    shape: list[int]  # of the input: channels, height and width
+    inner_layers: list[int]
+    last_layer: int
+    last_size: int  # how many values the last layer has, or 0 to leave it out
+    classes: int  # 0 where there are no boxes
+    threshold: float
+
+
+class Darknet:
+    """A network in the library of one of the three forks, whose functions differ a little."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._library = c.CDLL(plan.library)
+        self._is_original = plan.fork == "pjreddie"
+        loader = "load_network" if self._is_original else "load_network_custom"
+        self._net = c.c_void_p(self._call(loader, c.c_void_p, b"net.cfg", b"net.weights", 0, 1))
+        if self._is_original:
+            self._call("set_batch_network", None, self._net, 1)  # as `detect` does
+
+    def records(self, pixels: bytes) -> Iterator[tuple[int, bytes]]:
+        """Predict one image, and yield each tag with its floats."""
+        plan = self._plan
+        predict = "network_predict" if self._is_original else "network_predict_ptr"
+        output = self._call(predict, c.c_void_p, self._net, pixels)
+        for index in plan.inner_layers:
+            image = self._layer_output(index)
+            if image.data:
+                yield index, c.string_at(image.data, FLOAT * image.w * image.h * image.c)
+        if plan.last_size:  # a last layer such as softmax has no shape for the accessor
+            yield plan.last_layer, c.string_at(output, FLOAT * plan.last_size)
+        if self._is_original and plan.classes:  # the other forks print their boxes in full
+            yield from self._boxes()
+        yield END, b""
+
+    def _call(self, name: str, returns: Any, *arguments: Any) -> Any:
+        function = self._library[name]
         function.restype = returns
         return function(*arguments)
 
-    def emit(tag: int, data: bytes) -> None:
-        out.write(struct.pack("=ii", tag, len(data) // 4))
-        out.write(data)
-        out.flush()
+    def _layer_output(self, index: int) -> Image:
+        if self._plan.fork == "hank":
+            return self._call(HANK_ACCESSOR, Image, self._net, index)
+        if self._plan.fork == "alexeyab":  # its accessor takes the network by value
+            return self._call(ACCESSOR, Image, self._net_by_value, index)
+        return self._call(ACCESSOR, Image, self._net, index)
 
-    def emit_boxes(tag: int, found: Any, count: int) -> None:
-        rows = (
-            struct.pack("=6f", *box.box, label, score)
-            for box in found[:count]
-            for label, score in enumerate(box.prob[: int(classes)])
+    @cached_property
+    def _net_by_value(self) -> c.Structure:
+        """We do not know the struct's size, but surplus bytes on the stack do no harm."""
+        length = c.CDLL(None).malloc_usable_size(self._net)
+
+        class Network(c.Structure):
+            _fields_ = (("bytes", c.c_char * length),)
+
+        return Network.from_address(self._net.value or 0)
+
+    def _boxes(self) -> Iterator[tuple[int, bytes]]:
+        """Yield the boxes before and after suppression, by the steps of `test_detector`."""
+        _, height, width = self._plan.shape
+        count = c.c_int()
+        thresholds = (c.c_float(self._plan.threshold), c.c_float(HIERARCHY_THRESHOLD))
+        arguments = (self._net, width, height, *thresholds, None, 1, c.byref(count))
+        found = self._call("get_network_boxes", c.POINTER(Detection), *arguments)
+        yield CANDIDATES, self._rows(found[: count.value])
+        self._call("do_nms_sort", None, found, count, self._plan.classes, c.c_float(OVERLAP))
+        yield BOXES, self._rows(found[: count.value])
+        self._call("free_detections", None, found, count)
+
+    def _rows(self, detections: list[Detection]) -> bytes:
+        return b"".join(
+            struct.pack("=6f", *detection.box, label, score)
+            for detection in detections
+            for label, score in enumerate(detection.prob[: self._plan.classes])
             if score > 0
         )
-        emit(tag, b"".join(rows))
 
-    original, accessor = fork == "pjreddie", "get_network_image_layer"
-    loader = "load_network" if original else "load_network_custom"
-    net = whole = c.c_void_p(call(loader, c.c_void_p, b"net.cfg", b"net.weights", 0, 1))
-    if original:
-        call("set_batch_network", None, net, 1)  # as `detect` does, whatever the cfg says
-    elif fork == "alexeyab":
-        # Its accessor takes the network by value. Surplus bytes on the stack do no harm.
-        length = c.CDLL(None).malloc_usable_size(net)
-        fields = {"_fields_": [("bytes", c.c_char * length)]}
-        whole = type("Network", (c.Structure,), fields).from_address(net.value or 0)  # type: ignore[attr-defined]
-    elif fork == "hank":
-        accessor = "_Z23get_network_image_layerRN7Darknet7NetworkEi"
-    channels, height, width = map(int, size.split(","))
-    *indices, last, outputs = map(int, layers.split(","))
+
+def main(plan: Plan) -> None:
+    """Write the records of every image that standard input names."""
+    out = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what darknet prints must not get among the records
+    darknet = Darknet(plan)
     for name in sys.stdin.read().split():
-        with open(f"{name}.floats", "rb") as file:
-            pixels = file.read(4 * channels * height * width)
-        output = call(
-            "network_predict" if original else "network_predict_ptr", c.c_void_p, net, pixels
-        )
-        for index in indices:
-            image = call(accessor, Image, whole, index)
-            if image.data:
-                emit(index, c.string_at(image.data, 4 * image.w * image.h * image.c))
-        if outputs:  # a last layer such as softmax has no shape for the accessor
-            emit(last, c.string_at(output, 4 * outputs))
-        if original and int(classes):
-            count, limit = c.c_int(), c.c_float(float(threshold))
-            arguments = (net, width, height, limit, c.c_float(0.5), None, 1, c.byref(count))
-            found = call("get_network_boxes", c.POINTER(Detection), *arguments)
-            emit_boxes(CANDIDATES, found, count.value)
-            call("do_nms_sort", None, found, count, int(classes), c.c_float(0.45))
-            emit_boxes(BOXES, found, count.value)
-            call("free_detections", None, found, count)
-        emit(END, b"")
+        for tag, data in darknet.records(Path(f"{name}.floats").read_bytes()):
+            out.write(struct.pack("=ii", tag, len(data) // FLOAT))
+            out.write(data)
+            out.flush()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(Plan(**json.loads(sys.argv[1])))

@@ -7,6 +7,7 @@ import platform
 import shutil
 import sys
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,18 +31,20 @@ RECIPE = ("Makefile", "source.sh", "tap.c", "fast.c")
 
 
 def _fingerprint(*choices: object) -> str:
+    """Return a name that changes whenever the recipe or one of the choices does."""
     contents = [shipped(f"darknet/{name}").read_bytes() for name in RECIPE]
     return hashlib.sha256(repr((contents, choices)).encode()).hexdigest()[:16]
 
 
 def _is_intact(binary: Path) -> bool:
-    """A full disk or a cleaner may have damaged it since its digest was stored beside it."""
+    """Whether a cached binary still has its digest. A full disk or a cleaner may damage it."""
     stored = binary.with_suffix(".sha256")
     digest = stored.read_text(errors="replace") if stored.is_file() else ""
     return binary.is_file() and sha256(binary) == digest and os.access(binary, os.X_OK)
 
 
 def make_variables(settings: Settings) -> list[str]:
+    """Return the Makefile's variables for a native build."""
     if not settings.cuda:
         return [f"STOCK={int(settings.stock)}", "ARCH="]
     nvcc = cuda.nvcc() or "nvcc"
@@ -67,6 +70,7 @@ def _require_tools(settings: Settings) -> None:
 
 
 def build_native(settings: Settings) -> Path:
+    """Return the path of our darknet on this machine, building it if the cache lacks it."""
     if sys.platform != "linux":
         raise EngineError(
             "A native build of darknet needs Linux, since it links with GNU ld's --wrap. Start "
@@ -97,6 +101,7 @@ def build_native(settings: Settings) -> Path:
 
 
 def _build_arguments(settings: Settings, is_local: bool) -> dict[str, str]:
+    """Return the Dockerfile's arguments. Only a local engine uses this machine's GPU."""
     arguments = {"BASE": settings.base_image} if settings.base_image else {}
     if not settings.cuda:
         return arguments | {"STOCK": str(int(settings.stock))}
@@ -104,6 +109,7 @@ def _build_arguments(settings: Settings, is_local: bool) -> dict[str, str]:
 
 
 def _build_context(settings: Settings, dockerfile: Path) -> io.BytesIO:
+    """Return a tar file of all that the image is built from."""
     context = io.BytesIO()
     with tarfile.open(fileobj=context, mode="w", dereference=True) as tar:
         tar.add(dockerfile, "Dockerfile")
@@ -116,6 +122,7 @@ def _build_context(settings: Settings, dockerfile: Path) -> io.BytesIO:
 
 
 def build_image(settings: Settings, client: "DockerClient") -> str:
+    """Return the tag of our darknet's image, building it if the engine lacks it."""
     from harness.engines.container import FAILURES, LABEL, is_local
     from harness.engines.credentials import skip_broken_helpers
 
@@ -131,20 +138,7 @@ def build_image(settings: Settings, client: "DockerClient") -> str:
                 return tag
             context = _build_context(settings, dockerfile)
             say(f"Building darknet in the image {tag}. This happens once.")
-            # apt needs a network, and some engines run without a bridge.
-            bridged = any(network["Driver"] == "bridge" for network in client.api.networks())
-            events = client.api.build(
-                fileobj=context,
-                custom_context=True,
-                tag=tag,
-                buildargs=arguments,
-                network_mode=None if bridged else "host",
-                rm=True,
-                forcerm=True,
-                decode=True,
-            )
-            texts = (e.get("stream") or e.get("error") or e.get("status", "") for e in events)
-            log = follow("Building darknet", (x for text in texts for x in text.splitlines()))
+            log = follow("Building darknet", _build_lines(client, context, tag, arguments))
             if client.api.images(tag):
                 return tag
     except HarnessError:
@@ -152,6 +146,27 @@ def build_image(settings: Settings, client: "DockerClient") -> str:
     except Exception as error:  # a broken stream raises whatever the HTTP library likes
         log = str(error) if isinstance(error, FAILURES) else repr(error)
     raise EngineError(f"Building darknet's image failed:\n{log}\n{_image_advice(broken_helpers)}")
+
+
+def _build_lines(
+    client: "DockerClient", context: io.BytesIO, tag: str, arguments: dict[str, str]
+) -> Iterator[str]:
+    """Build the image, and yield the lines of the build's log."""
+    # apt needs a network, and some engines run without a bridge.
+    is_bridged = any(network["Driver"] == "bridge" for network in client.api.networks())
+    events = client.api.build(
+        fileobj=context,
+        custom_context=True,
+        tag=tag,
+        buildargs=arguments,
+        network_mode=None if is_bridged else "host",
+        rm=True,
+        forcerm=True,
+        decode=True,
+    )
+    for event in events:
+        text = event.get("stream") or event.get("error") or event.get("status", "")
+        yield from text.splitlines()
 
 
 def _image_advice(broken_helpers: list[str]) -> str:

@@ -9,12 +9,16 @@ from typing import Any
 from harness.errors import BadInput, inapplicable, one_of
 
 ENGINES = ("auto", "docker", "native", "opencv")
+_WAYS_TO_NAME_AN_ENGINE = {"engine", "darknet", "image"}
+_LONGEST_TIMEOUT = 1e6  # seconds; eleven days
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True)
 _SWITCH |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """Which engine to use and how to build it. An empty text means that none was given."""
+
     engine: str = "auto"
     cuda: bool = False
     cuda_arch: str = ""
@@ -32,31 +36,40 @@ class Settings:
 
 
 def settle(options: Mapping[str, Any]) -> Settings:
-    """`options` has the fields of `Settings`, with None for those that were not given."""
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    # An engine named in the call beats one named in the environment, by whichever option.
-    rivals = {"engine", "darknet", "image"}
-    values = {}
+    """Return the settings of a call. `options` has None for each field that was not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    values = _from_the_environment(given)
     for field in fields(Settings):
-        variable = f"DARKNET_HARNESS_{field.name.upper()}"
         if field.name in given:
-            values[field.name] = type(field.default)(given[field.name])  # type: ignore[misc]
-        elif (text := os.environ.get(variable, "").strip()) and not (
-            field.name in rivals and rivals & given.keys()
-        ):
-            values[field.name] = _parse(variable, text, field.default)
-    settings = Settings(**values | {"engine": values.get("engine", "auto").lower()})
+            kind: type = type(field.default)  # which turns a path into text, for example
+            values[field.name] = kind(given[field.name])
+    values["engine"] = values.get("engine", "auto").lower()
+    settings = Settings(**values)
     one_of("the engine", settings.engine, ENGINES)
     if not re.fullmatch(r"[0-9a-z_., ]*", settings.cuda_arch):
         raise BadInput(f"Expected --cuda-arch such as 86,90, found {settings.cuda_arch!r}.")
-    if not 0 < settings.timeout < 1e6:
+    if not 0 < settings.timeout < _LONGEST_TIMEOUT:
         raise BadInput(f"Expected a timeout in seconds above 0, found {settings.timeout}.")
     _refuse_inapplicable(settings, given)
     return settings
 
 
+def _from_the_environment(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that variables supply, and that the call does not overrule."""
+    overruled = set(given)
+    if overruled & _WAYS_TO_NAME_AN_ENGINE:  # by whichever option, the call's engine wins
+        overruled |= _WAYS_TO_NAME_AN_ENGINE
+    values = {}
+    for field in fields(Settings):
+        variable = f"DARKNET_HARNESS_{field.name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        if text and field.name not in overruled:
+            values[field.name] = _parse(variable, text, field.default)
+    return values
+
+
 def _refuse_inapplicable(settings: Settings, given: Mapping[str, Any]) -> None:
-    """Only what the call gave counts, since the environment serves many calls."""
+    """Refuse options that this engine ignores. Variables are let be, as they serve many calls."""
 
     def among(*names: str) -> dict[str, Any]:
         return {name: given.get(name) or None for name in names}
@@ -71,6 +84,7 @@ def _refuse_inapplicable(settings: Settings, given: Mapping[str, Any]) -> None:
 
 
 def _parse(variable: str, text: str, default: object) -> Any:
+    """Read a variable as the type of its setting's default."""
     try:
         if isinstance(default, bool):
             return _SWITCH[text.lower()]

@@ -1,4 +1,7 @@
-"""Our own build: the real `darknet detect`, with the tap linked around it."""
+"""Our own build: the real `darknet detect`, with darknet/tap.c linked around it.
+
+The tap writes out each layer as darknet computes it, and the boxes before and after suppression.
+"""
 
 import importlib.util
 import shlex
@@ -12,14 +15,18 @@ from harness.engines.records import Record, read_records
 
 
 def wheel_blas() -> str:
-    """OpenBLAS from its wheel, without loading it into this process."""
+    """Return the path of OpenBLAS in its wheel, or "", without loading it into this process."""
     spec = importlib.util.find_spec("scipy_openblas32")
-    found = Path(spec.origin).parent.glob("lib/libscipy_openblas*") if spec and spec.origin else []
-    return str(next(iter(found), ""))
+    if not spec or not spec.origin:
+        return ""
+    libraries = Path(spec.origin).parent.glob("lib/libscipy_openblas*")
+    return str(next(libraries, ""))
 
 
 @dataclass
 class Tapped:
+    """An `Engine` for the darknet that we build, on this machine or in a container."""
+
     about: Description
     host: Host
     binary: str
@@ -27,15 +34,17 @@ class Tapped:
 
     @contextmanager
     def run(self, job: Job, threads: int) -> Iterator[Iterator[Record]]:
+        """Start `darknet detect` on the job's images."""
         job.stage(self.about.fork)
-        command = [
-            "env",
+        variables = [
             "DARKNET_HARNESS_TAP=1",
-            *([f"DARKNET_HARNESS_BLAS={self.blas}"] if self.blas else []),
             f"OPENBLAS_NUM_THREADS={threads}",
-            "NVIDIA_TF32_OVERRIDE=0",
-            *(self.binary, "detect", CFG, WEIGHTS, "-thresh", f"{job.threshold:.9g}"),
+            "NVIDIA_TF32_OVERRIDE=0",  # TF32 keeps only ten bits of each product's factors
         ]
+        if self.blas:
+            variables.append(f"DARKNET_HARNESS_BLAS={self.blas}")
+        detect = [self.binary, "detect", CFG, WEIGHTS, "-thresh", f"{job.threshold:.9g}"]
+        command = ["env", *variables, *detect]
         with self.host.start(f"{shlex.join(command)} <{LIST}", job) as process:
             yield _records(process)
 

@@ -24,6 +24,7 @@ class BadSource(EngineError):
 
 
 def source_tarball(settings: Settings) -> Path:
+    """Return the cached tarball, fetching it if need be."""
     target = cache() / "source.tar.xz"
     with FileLock(cache() / "source.lock"):
         if settings.source:
@@ -34,7 +35,7 @@ def source_tarball(settings: Settings) -> Path:
 
 
 def _pinned(name: str) -> str:
-    """source.sh holds the pins, because a container runs it without us."""
+    """Read a variable of source.sh, which holds the pins because a container runs it alone."""
     (value,) = re.findall(rf"^{name}=(\S+)$", shipped("darknet/source.sh").read_text(), re.M)
     return value
 
@@ -51,6 +52,7 @@ def _fetch_with_apt(target: Path) -> None:
 
 
 def _given(source: str) -> bytes:
+    """Return the bytes of the file or URL that --source names, if they are the pinned ones."""
     if re.match("https?://", source, re.IGNORECASE):
         data = _download(source)
     else:
@@ -65,7 +67,7 @@ def _given(source: str) -> bytes:
 
 
 def _download(url: str) -> bytes:
-    """`url` is the tarball's own, its folder's, or the mirror's top."""
+    """Download the tarball. `url` is its own, its folder's, or the mirror's top."""
     import http.client
     import urllib.request
 

@@ -15,7 +15,11 @@ from typing import Any
 
 from docker.utils.socket import STDOUT
 
-from harness.engines.local import widen
+from harness.engines.local import LOG_BYTES, widen
+
+_FRAME = struct.Struct(">BxxxL")  # the header of a frame of output: its stream, and its size
+_CHUNK = 1 << 20  # bytes
+_LOG_WAIT = 10  # seconds
 
 MOUNT = "/mnt/job"
 # What a script starts with to enter its job's folder, once that is copied in or where it is shared.
@@ -30,21 +34,24 @@ class Attached(io.RawIOBase):
     def __init__(self, connection: socket.socket) -> None:
         # The SDK's own reader makes four system calls for each small frame, of gigabytes.
         connection.settimeout(None)
-        self.connection, self.frames = connection, connection.makefile("rb", 1 << 20)
-        self.left, self.errors = 0, b""  # left: of the current frame
+        self.connection = connection
+        self.frames = connection.makefile("rb", _CHUNK)
+        self.left = 0  # bytes of the current frame
+        self.errors = b""
         self.stdout: io.BufferedReader = io.BufferedReader(self)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Read from the next frame of standard output, and keep the errors that come first."""
         with suppress(OSError, ValueError, struct.error):  # a lost connection reads as the end
             while not self.left:
-                stream, size = struct.unpack(">BxxxL", self.frames.read(8))
+                stream, size = _FRAME.unpack(self.frames.read(_FRAME.size))
                 if stream == STDOUT:
                     self.left = size
                 else:
-                    self.errors = (self.errors + self.frames.read(size))[-4000:]
+                    self.errors = (self.errors + self.frames.read(size))[-LOG_BYTES:]
             count = self.frames.readinto(memoryview(buffer)[: self.left]) or 0
             self.left -= count
             return count
@@ -56,7 +63,7 @@ class Attached(io.RawIOBase):
 
 def archive(folder: Path) -> Iterator[bytes]:
     """A tar stream that any user can read, made without another copy of the weights."""
-    (folder / "ready").touch()
+    (folder / "ready").touch()  # it comes last, and COPIED waits for it
     for path in sorted([folder, *folder.rglob("*")], key=lambda path: path.name == "ready"):
         entry = tarfile.TarInfo(path.relative_to(folder.parent).as_posix())
         entry.mode = 0o777
@@ -67,7 +74,7 @@ def archive(folder: Path) -> Iterator[bytes]:
         entry.size = path.stat().st_size
         yield entry.tobuf()
         with path.open("rb") as file:
-            yield from iter(partial(file.read, 1 << 20), b"")
+            yield from iter(partial(file.read, _CHUNK), b"")
         if padding := -entry.size % tarfile.BLOCKSIZE:
             yield bytes(padding)
     yield bytes(2 * tarfile.BLOCKSIZE)
@@ -80,7 +87,8 @@ def shared(folder: Path) -> Iterator[io.FileIO]:
         if path.is_symlink():  # to a file of the user's, which is never mounted
             os.replace(shutil.copyfile(path, folder.parent / "copy"), path)
         path.chmod(0o755)
-    os.mkfifo(name := folder / "pipe")
+    name = folder / "pipe"
+    os.mkfifo(name)
     try:
         name.chmod(0o666)
         with io.FileIO(os.open(name, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
@@ -90,7 +98,10 @@ def shared(folder: Path) -> Iterator[io.FileIO]:
 
 
 def connects(pipe: io.FileIO, attached: Attached, timeout: float) -> bool:
-    """Whether SHARED's line arrived. An engine in a virtual machine sees only a likeness of it."""
+    """Whether the line that SHARED writes into the pipe has arrived.
+
+    An engine in a virtual machine sees a file of that name, which is not our pipe.
+    """
     attached.connection.settimeout(timeout)
     attached.stdout.readline()
     attached.connection.settimeout(None)
@@ -109,5 +120,5 @@ class Piped:
         self.listener.start()
 
     def log(self) -> str:
-        self.listener.join(10)  # the last words take the longer way
+        self.listener.join(_LOG_WAIT)  # the last words take the longer way
         return self.attached.log()

@@ -19,7 +19,10 @@ from harness.tracing.heads.outputs import is_raw
 def end_classifier(
     source: Source, softmax: bool | None, labels: Sequence[str], for_training: bool
 ) -> None:
-    """`softmax` is None where the user did not say."""
+    """Add a [softmax] to a classifier where it is wanted, or note that it gives logits.
+
+    `softmax` is None where the user did not say. Class names, or training, then speak for one.
+    """
     net = source.net
     if net.heads or is_raw(net):
         return
@@ -39,6 +42,7 @@ def end_classifier(
 
 
 def _require_possible(net: Network, softmax: bool | None) -> None:
+    """Refuse a --softmax or --no-softmax that the model contradicts."""
     has_one = net.output.kind == "softmax"
     if softmax is False and has_one:
         raise BadInput("--no-softmax contradicts the model, which ends in one. Leave it out.")

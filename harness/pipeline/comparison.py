@@ -15,7 +15,7 @@ from harness.verify.staging import Staged, stage_images
 
 
 def stage_weights(findings: Findings, folder: Path, users: WeightsFile | None) -> WeightsFile:
-    """The user's file as it is, or else a conversion."""
+    """Put the weights into the job's folder: the user's file as it is, or else a conversion."""
     path = folder / WEIGHTS
     if users:
         link_or_copy(users.path, path)
@@ -27,7 +27,7 @@ def stage_weights(findings: Findings, folder: Path, users: WeightsFile | None) -
 
 
 def our_engine(findings: Findings) -> Engine | None:
-    """An export may go without one, unless the user said which to use."""
+    """Choose and build an engine. An export may go without, unless the user said which to use."""
     request = findings.request
     if not request.engine:
         findings.why_no_engine = "Validation was turned off."
@@ -44,6 +44,7 @@ def our_engine(findings: Findings) -> Engine | None:
 
 
 def stage_job(findings: Findings, folder: Path, images: list[Path]) -> tuple[Job, list[Staged]]:
+    """Make the engine's job, with the images fitted as the deployed fork would fit them."""
     request = findings.request
     net = findings.deployment.net
     timeout = (request.engine or Settings()).timeout
@@ -54,9 +55,15 @@ def stage_job(findings: Findings, folder: Path, images: list[Path]) -> tuple[Job
     return job, staged
 
 
-def heed_labels(findings: Findings) -> None:
-    """Only for files that have passed so far, for which our reference computes as the engine."""
-    if findings.request.labels and not findings.problem:
-        from harness.pipeline.labels import weigh_labels  # other checks need none of its libraries
+def check_against_labels(findings: Findings) -> None:
+    """With --labels, score the assumed facts against their alternatives.
 
-        weigh_labels(findings, findings.request.labels)
+    That runs our reference, so it is only for files which have passed so far: for those, it
+    computes as the engine does.
+    """
+    if findings.request.labels and not findings.problem:
+        from harness.pipeline.labels import (
+            judge_by_labels,  # other checks need none of its libraries
+        )
+
+        judge_by_labels(findings, findings.request.labels)

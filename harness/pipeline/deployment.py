@@ -21,6 +21,8 @@ NOT_KEPT = "(converted)"  # in place of the path of a file that only existed dur
 
 @dataclass(frozen=True)
 class Deployment:
+    """The files that the user will run, which are the ones that the verdict is about."""
+
     net: Network  # what the engine is given
     cfg_path: str  # where the user has that text
     names: tuple[str, bytes] | None  # the names file's path and bytes
@@ -29,6 +31,7 @@ class Deployment:
 
 
 def plan_deployment(request: Request, reference: Reference) -> Deployment:
+    """Plan the files to deploy. A model of ours also gets what darknet's commands need."""
     planned = _model_files(request, reference)
     if not planned.bundle or (reference.users_net and not request.for_training):
         return planned
@@ -44,20 +47,29 @@ def plan_deployment(request: Request, reference: Reference) -> Deployment:
 
 
 def _model_files(request: Request, reference: Reference) -> Deployment:
-    net, users_net, output = reference.source.net, reference.users_net, request.output
-    names, letterboxed = reference.names.deployed, reference.source.letterboxed
+    """Decide which cfg the verdict is about, and what is written beside the weights."""
+    net = reference.source.net
+    users_net = reference.users_net
+    output = request.output
+    letterboxed = reference.source.letterboxed
+    names = reference.names.deployed
     readers = training_readers(net, request.target) if request.for_training else None
-    if not users_net:
+
+    if not users_net:  # an export, whose cfg and names are ours
         assert output
         net = as_we_write_it(net, readers, letterboxed, reference.names.labels)
         bundle = whole_model(output, net.text, reference.names, reference.names.labels)
         if bundle.names:
-            names = str(bundle.names[0]), bundle.names[1]
+            path, contents = bundle.names
+            names = (str(path), contents)
         return Deployment(net, net.file, names, bundle)
-    if net is users_net and not output:
-        return Deployment(net, net.file, names, None)
-    if net is users_net and output and is_tidy(net, letterboxed):
-        return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
+
+    if net is users_net:  # no layer had to change, so the user's own cfg may serve
+        if not output:
+            return Deployment(net, net.file, names, None)
+        if is_tidy(net, letterboxed):
+            return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
+
     net = as_we_write_it(net, readers, letterboxed)
     if not output:
         return Deployment(net, NOT_KEPT, names, None)
@@ -77,7 +89,7 @@ def first_obstacle(
     if own:
         # The user's own build need not have the default build's faults.
         obstacles[own.fork] = [
-            d for d in obstacles[own.fork] if d.cause != Cause.ENGINE or has_fault(d)
+            each for each in obstacles[own.fork] if each.cause != Cause.ENGINE or has_fault(each)
         ]
     for fork in (target, own.fork if own else None):
         if fork and obstacles[fork]:
@@ -91,6 +103,7 @@ def first_obstacle(
 
 
 def _with_way_forward(obstacle: Difference) -> Difference:
+    """Make sure that an obstacle's fix tells the user what to do next."""
     if obstacle.cause == Cause.ENGINE:
         return replace(obstacle, fix=f"{obstacle.fix} Then pass that build as --darknet PATH.")
     fix = (

@@ -29,6 +29,8 @@ from harness.verify.verdict import Judgement
 
 @dataclass
 class Findings:
+    """One run's state. Each stage adds to it, and `result` reads it out."""
+
     request: Request
     reference: Reference
     deployment: Deployment
@@ -43,7 +45,7 @@ class Findings:
 
     @property
     def deployed_fork(self) -> Fork:
-        """The one whose way of fitting images counts."""
+        """The fork whose way of fitting images counts."""
         if self.request.target:
             return self.request.target
         if self.engine and self.request.engine and self.request.engine.names_a_fork:
@@ -55,13 +57,16 @@ class Findings:
 
     @cached_property
     def _able_forks(self) -> list[Fork]:
-        """Whatever values the weights hold. First asked for once `deployment` is final."""
-        return self.forecast().forks
+        """The forks that take these files, whatever values the weights hold.
 
-    def forecast(
+        It is first asked for once `deployment` is final.
+        """
+        return self.predict_portability().forks
+
+    def predict_portability(
         self, net: Network | None = None, exponents: Mapping[int, float] | None = None
     ) -> Portability:
-        """For the files that will be deployed, or for those with `net` as their cfg."""
+        """Predict what each fork makes of the deployed files, or of those with `net` as cfg."""
         return portability(
             net or renamed(self.deployment.net, self.deployment.cfg_path),
             self.deployment.names,
@@ -73,6 +78,7 @@ class Findings:
 
     @property
     def deployed_source(self) -> Source:
+        """PyTorch's side, with the cfg that will be deployed."""
         return replace(self.reference.source, net=self.deployment.net)
 
     @property
@@ -80,10 +86,11 @@ class Findings:
         return self.request.fit or fit_of(self.deployed_source, self.deployed_fork)
 
     def result(self) -> Result:
+        """Return the public record of all this."""
         source = self.reference.source
         claims = self._claims()
         result = Result(
-            verdict=FAIL if self.problem else PASS if self.judgement else UNVALIDATED,
+            verdict=self._verdict(),
             reference=self._other_side(),
             tolerance=self.request.tolerance,
             threshold=self.request.threshold or THRESHOLD,
@@ -113,12 +120,13 @@ class Findings:
         if self.portability:
             result.runs_on = self.portability.runs_on
             result.library_only = self.portability.library_only
-            result.not_on = [
-                Obstacle(fork.name, found[0].cause, found[0].layer, found[0].message, found[0].fix)
-                for fork, found in self.portability.obstacles.items()
-                if found
-            ]
+            result.not_on = _first_obstacles(self.portability)
         return result
+
+    def _verdict(self) -> str:
+        if self.problem:
+            return FAIL
+        return PASS if self.judgement else UNVALIDATED
 
     def _other_side(self) -> str:
         return "model" if self.reference.source.binding else "cfg"
@@ -128,9 +136,10 @@ class Findings:
         return fit_claim(self.deployed_source, self.deployed_fork, forks, self.request.fit)
 
     def _claims(self) -> list[Claim]:
-        net, names = self.deployment.net, self.reference.names
+        """Return every fact with its basis."""
+        names = self.reference.names
         others = [self._fit_claim()]
-        if names.labels or net.heads:
+        if names.labels or self.deployment.net.heads:
             others.append(names.claim)
         agreed = self.judgement is not None and not self.judgement.problem
         return list(map(self._with_labels, all_claims(self.reference.source, others, agreed)))
@@ -141,7 +150,9 @@ class Findings:
         return Claim(claim.fact, Basis.LABELS, f"{claim.detail}; {self.confirmed[claim.fact]}")
 
     def _notes(self) -> list[str]:
-        reference, deployment = self.reference, self.deployment
+        """Return the notes. Advice on using the files is left out after a failure."""
+        reference = self.reference
+        deployment = self.deployment
         notes = reference.source.notes + (self.judgement.notes if self.judgement else [])
         if self.problem:
             return notes
@@ -165,7 +176,7 @@ class Findings:
         return how_to_check(self.request, self.deployment)
 
     def _files(self) -> dict[str, dict[str, str]]:
-        """Converted weights have a path only if they were kept."""
+        """Return the files' paths and hashes. Converted weights have a path only if kept."""
         if self.request.weights or "weights" not in self.files:
             return self.files
         is_kept = self.request.output and not self.problem
@@ -173,8 +184,21 @@ class Findings:
         return self.files | {"weights": self.files["weights"] | {"path": path}}
 
 
+def _first_obstacles(found: Portability) -> list[Obstacle]:
+    obstacles = []
+    for fork, differences in found.obstacles.items():
+        if differences:
+            first = differences[0]
+            obstacles.append(
+                Obstacle(fork.name, first.cause, first.layer, first.message, first.fix)
+            )
+    return obstacles
+
+
 def hashed_files(findings: Findings, weights: StrPath | None) -> dict[str, dict[str, str]]:
-    checkpoint, deployment = findings.reference.source.checkpoint, findings.deployment
+    """Return the path and SHA-256 of each file that the verdict is about, by its role."""
+    checkpoint = findings.reference.source.checkpoint
+    deployment = findings.deployment
     on_disk = {"checkpoint": checkpoint.path if checkpoint else None, "weights": weights}
     in_memory = {
         "cfg": (deployment.cfg_path, cfg.encode(deployment.net.text)),
@@ -186,5 +210,6 @@ def hashed_files(findings: Findings, weights: StrPath | None) -> dict[str, dict[
             files[role] = {"path": str(path), "sha256": sha256(path)}
     for role, file in in_memory.items():
         if file:
-            files[role] = {"path": file[0], "sha256": hashlib.sha256(file[1]).hexdigest()}
+            name, contents = file
+            files[role] = {"path": name, "sha256": hashlib.sha256(contents).hexdigest()}
     return files

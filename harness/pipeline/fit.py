@@ -7,7 +7,11 @@ from harness.sources.source import Source
 
 
 def fit_of(source: Source, fork: Fork) -> str:
-    """A caller that has to do it is taken to follow the cfg, or else the training code."""
+    """Return the fit that images get in `fork`.
+
+    Where the fork leaves that to its caller, the caller is taken to follow the cfg, or else the
+    training code.
+    """
     net = source.net
     if fork.crops_for_classifiers and not net.heads and net.output.shape[1:] == (1, 1):
         return CROP
@@ -17,7 +21,10 @@ def fit_of(source: Source, fork: Fork) -> str:
 
 
 def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | None) -> Claim:
-    """Both sides see the same pixels, so no run shows whether the model was trained on such."""
+    """Say what the fit rests on, and which forks would fit otherwise.
+
+    Both sides see the same pixels, so no run shows whether the model was trained on such.
+    """
     fit = given or fit_of(source, deployed)
     if given:
         basis, origin = Basis.GIVEN, "from --fit"

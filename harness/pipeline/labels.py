@@ -25,11 +25,13 @@ _LEAST_MAP50 = 0.01  # boxes that have nothing to do with the labels stay below 
 
 @dataclass(frozen=True)
 class Rival:
+    """An alternative to an assumed fact, with its scores on the labelled images."""
+
     alternative: Alternative
     card: Scorecard
 
 
-def weigh_labels(findings: Findings, data: DataSet) -> None:
+def judge_by_labels(findings: Findings, data: DataSet) -> None:
     """Fail the check if an alternative is clearly better. Otherwise record what is confirmed."""
     source = findings.deployed_source
     net = source.net
@@ -61,7 +63,10 @@ def weigh_labels(findings: Findings, data: DataSet) -> None:
 
 
 def _stated_fit(findings: Findings) -> str:
-    """Our own engine always letterboxes. That is no fault of files that name no fork."""
+    """Return the fit that the user's options or files state.
+
+    Our own engine always letterboxes, and that is no fault of files that name no fork.
+    """
     request = findings.request
     names_a_fork = request.target or (request.engine and request.engine.names_a_fork)
     if request.fit or request.onnx or names_a_fork:
@@ -81,6 +86,7 @@ def _beats(winner: Scorecard, loser: Scorecard, rivals: Sequence[Rival]) -> bool
 
 
 def _evidence_for(winners: Sequence[Rival], own: Scorecard, rivals: Sequence[Rival]) -> Difference:
+    """Word the failure, naming the best of the rivals that beat the stated facts."""
     best = max(winners, key=lambda rival: np.nanmean(rival.card.by_image))
     # Of values that the labels cannot tell apart, the more usual one comes first.
     named, *alike = (
@@ -106,6 +112,7 @@ def _titles(rivals: Sequence[Rival]) -> str:
 
 
 def _problem(own: Scorecard, rivals: Sequence[Rival]) -> Difference | None:
+    """Return a failure if a rival wins, or if the model finds none of the labelled boxes."""
     if winners := [rival for rival in rivals if _beats(rival.card, own, rivals)]:
         return _evidence_for(winners, own, rivals)
     if mean_precisions(own.curves)[0] < _LEAST_MAP50:

@@ -20,7 +20,7 @@ from harness.formats.outputs import guard
 from harness.formats.weights import WeightsFile
 from harness.images import find_images
 from harness.onnx_writer import onnx_output, require_writable, to_onnx
-from harness.pipeline.comparison import heed_labels, our_engine, stage_job, stage_weights
+from harness.pipeline.comparison import check_against_labels, our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import NOT_KEPT, Deployment
 from harness.pipeline.findings import hashed_files
 from harness.pipeline.onnx_findings import OnnxFindings
@@ -37,7 +37,7 @@ _ROUNDING = 1e-6  # of a filter's gain, in float32
 
 
 def run_onnx(request: Request, onnx: OnnxFile) -> Result:
-    """A file of ours is kept only if the result is not a failure."""
+    """Run the stages. A file of ours is kept only if the result is not a failure."""
     for package in ("onnx", "onnxruntime"):  # before any slow work
         from_extra(package)
     images = find_images(request.images)
@@ -49,10 +49,10 @@ def run_onnx(request: Request, onnx: OnnxFile) -> Result:
         require_writable(request.network(), onnx.raw_heads)
     else:
         theirs = _open_theirs(request, onnx.path)
-        request = replace(request, size=(theirs.shape[2], theirs.shape[1]))
+        _, height, width = theirs.shape
+        request = replace(request, size=(width, height))
 
-    wanted = replace(request.reference, images=tuple(images) if request.images else ())
-    reference = open_reference(request, wanted)
+    reference = open_reference(request, request.reference_on(images))
     guard(outputs, [*inputs, reference.names.file])
     net = reference.source.net
     deployment = Deployment(net, net.file, reference.names.deployed, None)
@@ -63,25 +63,30 @@ def run_onnx(request: Request, onnx: OnnxFile) -> Result:
         findings.problem = reference.source.differences[0]
         return findings.result()
 
-    engine = _engine(findings)
-    with scratch() as folder:
-        model = theirs or _write_ours(findings, folder / "model.onnx", onnx.raw_heads)
-        _compare(findings, model, engine, folder, images)
-        findings.problem = findings.problem or _other_names(model, reference.names.labels)
-        heed_labels(findings)
-        is_lost = onnx.is_ours and findings.problem is not None
-        findings.files = hashed_files(findings, request.weights)
-        path = NOT_KEPT if is_lost else str(onnx.path)
-        findings.files["onnx"] = {"path": path, "sha256": sha256(model.path)}
-        if onnx.is_ours and not findings.problem:
-            write_bytes(onnx.path, model.path.read_bytes())
+    _check_and_keep(findings, onnx, images)
     result = findings.result()
     result.versions["onnxruntime"] = from_extra("onnxruntime").__version__
     return result
 
 
+def _check_and_keep(findings: OnnxFindings, onnx: OnnxFile, images: list[Path]) -> None:
+    """Write our file into a scratch folder or take theirs, judge it, and keep ours if it passes."""
+    engine = _engine(findings)
+    with scratch() as folder:
+        model = findings.theirs or _write_ours(findings, folder / "model.onnx", onnx.raw_heads)
+        _compare(findings, model, engine, folder, images)
+        findings.problem = findings.problem or _other_names(model, findings.reference.names.labels)
+        check_against_labels(findings)
+        is_lost = onnx.is_ours and findings.problem is not None
+        findings.files = hashed_files(findings, findings.request.weights)
+        path = NOT_KEPT if is_lost else str(onnx.path)
+        findings.files["onnx"] = {"path": path, "sha256": sha256(model.path)}
+        if onnx.is_ours and not findings.problem:
+            write_bytes(onnx.path, model.path.read_bytes())
+
+
 def _open_theirs(request: Request, path: Path) -> OnnxModel:
-    """It is checked at its own size, whatever the cfg says."""
+    """Open another converter's file, which is checked at its own size whatever the cfg says."""
     shape = request.network().shape
     model = OnnxModel(path, shape)
     if model.shape[0] != shape[0] or (request.size and model.shape != shape):
@@ -100,6 +105,7 @@ def _write_ours(findings: OnnxFindings, path: Path, raw_heads: bool) -> OnnxMode
 
 
 def _engine(findings: OnnxFindings) -> Engine | None:
+    """Return the engine that judges the file: the user's, or else ours."""
     settings = findings.request.engine
     own = named_engine(settings) if settings else None
     if own and (wrong := misreadings(findings.deployment.net, own.about.fork)):
@@ -114,6 +120,7 @@ def _compare(
     folder: Path,
     images: list[Path],
 ) -> None:
+    """Compare the file with the engine and with our reference, or with the reference only."""
     source = findings.reference.source
     tolerance = findings.request.tolerance
     side = OnnxSide(source.net, source.params, model, tolerance)
@@ -139,7 +146,10 @@ def _compare(
 
 
 def _weights_as_they_are(findings: OnnxFindings, engine: Engine) -> WeightsFile | None:
-    """None if the engine needs a conversion, in which every fork's batch norm computes the same."""
+    """Return the user's weights, if the engine's batch norm reads them as training meant.
+
+    Otherwise the engine needs a conversion, in which every fork's batch norm computes the same.
+    """
     users = findings.reference.users_weights
     source = findings.reference.source
     about = engine.about
@@ -155,7 +165,7 @@ def _weights_as_they_are(findings: OnnxFindings, engine: Engine) -> WeightsFile 
 
 
 def _other_names(model: OnnxModel, labels: list[str]) -> Difference | None:
-    """A name that belongs to another class. A new one may just be a translation."""
+    """Find a name that belongs to another class. A new name may just be a translation."""
     for number, (found, wanted) in enumerate(zip(model.names, labels, strict=False)):
         if found != wanted and found in labels:
             message = f"{model.path}: it calls class {number} {found!r}, and not {wanted!r}."

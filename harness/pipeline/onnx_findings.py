@@ -14,6 +14,8 @@ from harness.verify.result import ONNX
 
 @dataclass
 class OnnxFindings(Findings):
+    """`Findings` whose fit and other side are those of an ONNX file."""
+
     theirs: OnnxModel | None = None  # another converter's file
     reached_the_file: bool = False  # or else an engine disagreed with the model first
 
@@ -27,6 +29,7 @@ class OnnxFindings(Findings):
         return self._fit_and_basis()[0]
 
     def _fit_and_basis(self) -> tuple[str, Basis, str]:
+        """Return the fit, what it rests on, and where it came from in words."""
         source = self.reference.source
         if self.request.fit:
             return self.request.fit, Basis.GIVEN, "from --fit"

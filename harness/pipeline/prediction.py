@@ -21,7 +21,8 @@ from harness.verify.verdict import Judgement
 
 
 def predict_forks(findings: Findings, file: WeightsFile) -> Portability:
-    found = findings.forecast(exponents=_largest_exponents(findings))
+    """Predict which forks run the files, now with the values that the layers take."""
+    found = findings.predict_portability(exponents=_largest_exponents(findings))
     if findings.request.weights or findings.request.verbatim:  # our default file suits every fork
         _predict_batch_norms(found, findings, file)
     return found
@@ -30,7 +31,10 @@ def predict_forks(findings: Findings, file: WeightsFile) -> Portability:
 def deployment_problem(
     findings: Findings, found: Portability, own: Engine | None
 ) -> Difference | None:
-    """`own` is the engine that the user named. It is tried for the faults that are predicted."""
+    """Return what stops a fork that the user named, or every fork.
+
+    `own` is the engine that the user named. It is tried for the faults that are predicted.
+    """
     request = findings.request
     net = findings.deployment.net
     if not own:
@@ -41,7 +45,7 @@ def deployment_problem(
 
 
 def _largest_exponents(findings: Findings) -> dict[int, float]:
-    """Over the check's images and the shipped photographs."""
+    """Return the most that each activation gives to exp, on these images and the photographs."""
     judgement = findings.judgement
     if judgement and _covers_the_photographs(judgement):
         return judgement.exponents
@@ -53,13 +57,17 @@ def _largest_exponents(findings: Findings) -> dict[int, float]:
 
 
 def _covers_the_photographs(judgement: Judgement) -> bool:
-    """A model's own forward pass may hide an activation's input, which then stays infinite."""
+    """Whether the check has seen every such activation on all the shipped photographs.
+
+    A model's own forward pass may hide an activation's input, which then stays infinite.
+    """
     checked = {Path(image.path) for image in judgement.images}
     saw_every_layer = all(map(math.isfinite, judgement.exponents.values()))
     return saw_every_layer and checked.issuperset(find_images([]))
 
 
 def _predict_batch_norms(found: Portability, findings: Findings, file: WeightsFile) -> None:
+    """Leave out the forks whose batch norm would compute something else from `file`."""
     net = findings.deployment.net
     engine = findings.engine
     tolerance = findings.request.tolerance

@@ -23,6 +23,8 @@ from harness.verify.diagnose import file_fault
 
 @dataclass
 class Reference:
+    """What darknet is compared with, and the user's files that it was read from."""
+
     source: Source
     names: Names
     users_net: Network | None  # the cfg as the user gave it; None for an export
@@ -30,11 +32,14 @@ class Reference:
 
     @property
     def is_weights_alone(self) -> bool:
+        """Whether there is only a .weights file, from which both sides then read."""
         return not self.source.checkpoint and not self.source.binding
 
 
 def open_reference(request: Request, wanted: SourceRequest) -> Reference:
-    net = file = None
+    """Read PyTorch's side from whatever the user gave, with all the evidence that it holds."""
+    net = None
+    file = None
     if isinstance(request.cfg, Draft):
         source = draft_source(wanted, request.cfg)
     else:
@@ -59,6 +64,7 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
 
 
 def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> Source:
+    """Read PyTorch's side for a check of the user's file, and compare that file's bytes."""
     problem = misfit(file, net)
     if problem and problem.cause == Cause.NOT_WEIGHTS:
         raise BadInput(str(problem))

@@ -1,6 +1,6 @@
 """Everything that `check` or `export` was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.datasets.labelled import DataSet
@@ -22,6 +22,8 @@ THRESHOLD = 0.5  # as in the original's `darknet detect`
 
 @dataclass(frozen=True)
 class OnnxFile:
+    """The ONNX file that a verdict is about."""
+
     path: Path
     is_ours: bool  # to be written, and not another converter's
     raw_heads: bool = False
@@ -29,6 +31,8 @@ class OnnxFile:
 
 @dataclass(frozen=True)
 class Request:
+    """The checked and typed form of a public function's keywords."""
+
     reference: SourceRequest
     cfg: StrPath | Draft  # the user's, or how to write one
     engine: Settings | None  # None if no engine is to run
@@ -60,7 +64,7 @@ class Request:
         return isinstance(self.cfg, Draft) or bool(self.onnx and self.onnx.is_ours)
 
     def network(self) -> Network:
-        """The user's cfg."""
+        """Read the user's cfg, at the size that was asked for."""
         assert not isinstance(self.cfg, Draft)
         net = read_network(self.cfg)
         resized = at_size(net, self.size) if self.size else net
@@ -69,11 +73,15 @@ class Request:
 
     @property
     def inputs(self) -> list[StrPath | None]:
-        """The files that it names."""
+        """The files that the run reads, none of which an output may replace."""
         cfg = None if isinstance(self.cfg, Draft) else self.cfg
         tarball = self.engine.source if self.engine else None
-        reference = self.reference.checkpoint, self.reference.mapping
         model = self.reference.model
         loaded = model.files if isinstance(model, Darknet) else []
         onnx = self.onnx.path if self.onnx and not self.onnx.is_ours else None
-        return [*reference, *loaded, cfg, self.weights, onnx, self.names, tarball, *self.images]
+        pytorchs = [self.reference.checkpoint, self.reference.mapping, *loaded]
+        return [*pytorchs, cfg, self.weights, onnx, self.names, tarball, *self.images]
+
+    def reference_on(self, images: list[Path]) -> SourceRequest:
+        """Return the request for PyTorch's side, whose audit gets the user's own images."""
+        return replace(self.reference, images=tuple(images) if self.images else ())

@@ -1,4 +1,4 @@
-"""The stages in order."""
+"""The stages of `check` and `export`, in order. Start reading here."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +10,7 @@ from harness.engines.job import Engine
 from harness.formats.outputs import guard, weights_output
 from harness.formats.weights import WeightsFile
 from harness.images import find_images
-from harness.pipeline.comparison import heed_labels, our_engine, stage_job, stage_weights
+from harness.pipeline.comparison import check_against_labels, our_engine, stage_job, stage_weights
 from harness.pipeline.deployment import first_obstacle, plan_deployment
 from harness.pipeline.findings import Findings, hashed_files
 from harness.pipeline.onnx import run_onnx
@@ -25,16 +25,19 @@ from harness.verify.verdict import judge
 
 
 def run(request: Request) -> Result:
-    """Files are kept only if the result is not a failure."""
+    """Read the reference, plan the files, compare in an engine, and predict the other forks.
+
+    Files are kept only if the result is not a failure.
+    """
     if request.onnx:
         return run_onnx(request, request.onnx)
     images = find_images(request.images)
     outputs = request.reports.outputs
     inputs = [*request.inputs, *images]
+    # Refuse a dangerous output before any slow work, and again once all the files are known.
     guard([*outputs, weights_output(request.output)] if request.output else outputs, inputs)
 
-    wanted = replace(request.reference, images=tuple(images) if request.images else ())
-    reference = open_reference(request, wanted)
+    reference = open_reference(request, request.reference_on(images))
     deployment = at_requested_size(plan_deployment(request, reference), request)
     if deployment.bundle:
         outputs += deployment.bundle.outputs
@@ -46,7 +49,7 @@ def run(request: Request) -> Result:
         return findings.result()
     with scratch() as folder, ThreadPoolExecutor(1) as pool:
         file = stage_weights(findings, folder, reference.users_weights)
-        files = pool.submit(hashed_files, findings, file.path)
+        files = pool.submit(hashed_files, findings, file.path)  # while the engine runs
         if engine := own or our_engine(findings):
             _compare(findings, engine, folder, images, file)
         else:
@@ -54,7 +57,7 @@ def run(request: Request) -> Result:
         if not findings.problem:
             findings.portability = predict_forks(findings, file)
             findings.problem = deployment_problem(findings, findings.portability, own)
-        heed_labels(findings)
+        check_against_labels(findings)
         findings.files = files.result()
         if deployment.bundle and not findings.problem:
             deployment.bundle.write(lambda kept: kept.write(file.bytes.data), file.size)
@@ -62,14 +65,17 @@ def run(request: Request) -> Result:
 
 
 def _is_undeployable(findings: Findings) -> bool:
-    """Judge the user's own bytes, before a cleaner cfg of ours can hide their faults."""
-    reference, deployment = findings.reference, findings.deployment
+    """Fail at once if the named fork, or every fork, cannot take the user's own bytes.
+
+    This comes first, because a cleaner cfg of ours could hide their faults.
+    """
+    reference = findings.reference
     net = reference.source.net
-    found = findings.forecast(net if net is reference.users_net else None)
+    found = findings.predict_portability(net if net is reference.users_net else None)
     findings.problem = first_obstacle(found, net, findings.request.target, findings.engine)
     if findings.problem:
         if net is reference.users_net:
-            findings.deployment = replace(deployment, net=net, cfg_path=net.file)
+            findings.deployment = replace(findings.deployment, net=net, cfg_path=net.file)
         if not reference.source.differences:
             findings.portability = found
         findings.files = hashed_files(findings, findings.request.weights)
@@ -79,7 +85,9 @@ def _is_undeployable(findings: Findings) -> bool:
 def _compare(
     findings: Findings, engine: Engine, folder: Path, images: list[Path], file: WeightsFile
 ) -> None:
-    request, reference = findings.request, findings.reference
+    """Run the engine beside PyTorch's side, and record the judgement."""
+    request = findings.request
+    reference = findings.reference
     findings.engine = engine.about
     source = reference.source
     if reference.is_weights_alone:
@@ -92,6 +100,7 @@ def _compare(
 
 
 def _rehearse(findings: Findings) -> None:
+    """With no engine, make the checks that need none."""
     source = findings.reference.source
     source.require_agreement()
     rehearse(source)

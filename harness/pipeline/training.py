@@ -9,10 +9,11 @@ from harness.verify.kernel_scale import at_training_scale
 
 
 def prepare_for_training(source: Source, request: Request) -> None:
+    """Give the source a cfg for training, and kernels at the scale that training expects."""
     loaded = loaded_cfgs(source.binding.model.module) if source.binding else {}
     for net in loaded.values():
         require_trainable(net)
-    # An export has settled its [softmax] already, as the user asked.
+    # An export has decided on its [softmax] already, as the user asked.
     source.net, source.params, notes = with_training_cfg(
         source.net, source.params, _helpers(source, loaded), adds_softmax=not source.drafted
     )

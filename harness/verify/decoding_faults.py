@@ -15,7 +15,7 @@ from harness.formats.decoding import anchors
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.reference.operations import OPERATIONS
-from harness.verify.rows import PARTS, SIZES, Ruler, row_count
+from harness.verify.rows import PARTS, SIZES, RowUnits, row_count
 
 CONVERT_AGAIN = "Write the file with `darknet-harness convert`, or correct its converter."
 # Each mistake, as it completes "the file ...".
@@ -33,7 +33,7 @@ _MOST_ROWS = 0.99
 def decoding_fault(
     net: Network, inputs: Mapping[int, Tensor], found: Candidates, slack: float
 ) -> Difference | None:
-    """At the first head that differs. `inputs` has what each head reads, by the head's index."""
+    """Explain the first head whose rows differ. `inputs` has what each head reads, by its index."""
     start = 0
     for head in net.heads:
         rows = slice(start, start + row_count(head))
@@ -46,6 +46,8 @@ def decoding_fault(
 
 
 class _HeadComparison:
+    """One head's rows in the file, beside our own decoding of the same input."""
+
     def __init__(
         self, net: Network, head: Layer, x: Tensor, found: Candidates, slack: float
     ) -> None:
@@ -54,13 +56,13 @@ class _HeadComparison:
         self.x = x
         self.found = found
         self.slack = slack
-        self.ruler = Ruler.of(net, [head])
+        self.units = RowUnits.of(net, [head])
         self.expected = self._decoded_with(())
-        self.errors = self.ruler.errors(self.expected, found)
+        self.errors = self.units.errors(self.expected, found)
         self.wrong_parts = [part for part in PARTS if self.errors[part].max() > slack]
 
     def fault(self) -> Difference | None:
-        """None if no known mistake fits."""
+        """Name the mistakes that give the file's rows. None if no known one fits."""
         explained = self._explanations()
         mistakes = list(dict.fromkeys(itertools.chain(*explained.values())))
         rest = [part for part in self.wrong_parts if part not in explained]
@@ -79,7 +81,7 @@ class _HeadComparison:
         explained: dict[str, tuple[str, ...]] = {}
         for count in (1, 2):  # no part is touched by more
             for mistakes in itertools.combinations(possible, count):
-                errors = self.ruler.errors(self._decoded_with(mistakes), self.found)
+                errors = self.units.errors(self._decoded_with(mistakes), self.found)
                 for part in self.wrong_parts:
                     if self._mostly_agree(errors[part]) and self._mends(part, errors[part]):
                         explained.setdefault(part, mistakes)
@@ -94,6 +96,7 @@ class _HeadComparison:
         return bool(np.median(errors[were_wrong]) <= self.slack)
 
     def _decoded_with(self, mistakes: tuple[str, ...]) -> Candidates:
+        """Decode the head as a converter with these mistakes would."""
         head = self.head
         x = self.x
         if _NO_SCALE in mistakes:
@@ -106,6 +109,7 @@ class _HeadComparison:
         return self._boxes(head, activate(head, x), mistakes)
 
     def _boxes(self, head: Layer, y: Tensor, mistakes: tuple[str, ...]) -> Candidates:
+        """Turn the head's activated output into boxes, with those mistakes that come last."""
         output = y.numpy().copy()
         if _NO_OBJECTNESS in mistakes:
             by_anchor = output.reshape(len(head["mask"]), -1, *head.shape[1:])
@@ -116,7 +120,7 @@ class _HeadComparison:
 
     @np.errstate(all="ignore")
     def _other_anchors(self) -> list[float]:
-        """Those of the file, if each anchor's sizes are off by one factor."""
+        """Return the file's anchors, if each anchor's sizes are off by one factor."""
         if self.head.kind == "detection":
             return []
         own = anchors(self.head)
@@ -139,6 +143,7 @@ class _HeadComparison:
 
 
 def _possible_mistakes(head: Layer) -> list[str]:
+    """Return the mistakes that would change this kind of head."""
     if head.kind == "detection":
         return []
     mistakes = [
@@ -160,7 +165,7 @@ def _with_options(head: Layer, **options: object) -> Layer:
 
 
 def _without_sigmoid(head: Layer, x: Tensor) -> Tensor:
-    """With new_coords=1, the sigmoid is in the layer before, and [yolo] only scales centres."""
+    """Activate a head with no sigmoid. With new_coords=1 that undoes the layer before's."""
     if head.options.get("new_coords"):
         x = x.logit()
     scale = head.options.get("scale_x_y", 1)

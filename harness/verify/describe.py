@@ -15,6 +15,7 @@ from harness.verify.verdict import Judgement
 
 
 def versions(about: Description | None) -> dict[str, str]:
+    """Return the versions of all that could change a result."""
     found = {"darknet-harness": version("darknet-harness")}
     if about:
         found["engine"] = about.build
@@ -25,7 +26,7 @@ def versions(about: Description | None) -> dict[str, str]:
 def layers(
     source: Source, judgement: Judgement | None, file: WeightsFile | None
 ) -> list[LayerResult]:
-    """`file` is the user's. One that we convert has our header."""
+    """Describe each layer for the reports. `file` is the user's, and None for a conversion."""
     header = file.header.size if file else len(HEADER)
     errors = judgement.errors if judgement else {}
     keys = {index: params.key for index, params in source.params.items() if params.key}

@@ -19,7 +19,7 @@ _MARGIN = 0.5  # the share of the tolerance that one photograph may use up
 def at_training_scale(
     net: Network, params: Mapping[int, Params], tolerance: float = TOLERANCE
 ) -> tuple[dict[int, Params], list[str]]:
-    """The same functions, each with the `least_variance` to write. Also returns notes."""
+    """Return the same functions, each with the `least_variance` to write, and notes."""
     plain = {index: scaled_back(own) for index, own in params.items()}
     notes = []
     if any(plain[index] is not own for index, own in params.items()):
@@ -42,6 +42,7 @@ def at_training_scale(
 def _suits_every_fork(
     net: Network, params: Mapping[int, Params], floor: float, tolerance: float
 ) -> bool:
+    """Whether each fork's batch norm computes the model from a file with this floor."""
     written = {
         layer.index: Params(stored(layer, replace(params[layer.index], least_variance=floor)))
         for layer in net.weighted

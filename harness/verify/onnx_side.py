@@ -22,10 +22,10 @@ from harness.formats.layer import Layer, dims
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.onnx_writer import plain_outputs
-from harness.verify.boxes import BOX_SLACK, MOST_SLACK
+from harness.verify.boxes import BOX_SLACK, MOST_SLACK, slack_for
 from harness.verify.compare import layer_error
 from harness.verify.decoding_faults import CONVERT_AGAIN, decoding_fault
-from harness.verify.rows import PARTS, Ruler, in_order_of
+from harness.verify.rows import PARTS, RowUnits, in_order_of
 from harness.verify.sides import CfgSide, Emit, Side
 
 Outputs = dict[int, Tensor]  # by layer
@@ -39,6 +39,8 @@ _OTHER_INPUTS: tuple[tuple[Cause, str, Callable[[np.ndarray], np.ndarray]], ...]
 
 
 class OnnxSide(Side):
+    """Gives the engine the file's outputs, and compares those with the reference itself."""
+
     def __init__(
         self, net: Network, params: Mapping[int, Params], model: OnnxModel, tolerance: float
     ) -> None:
@@ -71,6 +73,7 @@ class OnnxSide(Side):
         return boxes
 
     def _plain_outputs(self, image: np.ndarray) -> Outputs:
+        """Run a file that gives layers' outputs and no boxes. Empty for a detector's."""
         found = self.model.run_one(image) if self._plain else {}
         outputs = {}
         for name, layer in self._plain.items():
@@ -87,7 +90,7 @@ class OnnxSide(Side):
         return joined([decode(head, ends[head.index].numpy(), self.net.shape) for head in heads])
 
     def _boxes(self, image: np.ndarray, ends: Outputs) -> Candidates:
-        """In our order of rows, if they are right."""
+        """Run a detector's file. Its rows come in our order, if they are right."""
         found = self.model.candidates(image)
         if self._error(found, ends) <= self.tolerance:
             return found
@@ -95,12 +98,14 @@ class OnnxSide(Side):
         return min(found, reordered, key=lambda rows: self._error(rows, ends))
 
     def _error(self, found: Candidates | Outputs, ends: Outputs) -> float:
+        """Return the smallest tolerance at which the file's output equals the reference's."""
         if not isinstance(found, Candidates):
             return max(layer_error(ends[index], y.numpy()) for index, y in found.items())
-        worst = Ruler.of(self.net, self.net.heads).worst(self._expected_boxes(ends), found)
+        worst = RowUnits.of(self.net, self.net.heads).worst(self._expected_boxes(ends), found)
         return worst / BOX_SLACK if worst <= MOST_SLACK else math.inf
 
     def _explain(self, image: np.ndarray, found: Candidates | Outputs, ends: Outputs) -> Difference:
+        """Name the cause: another input, other boxes, or none that we know."""
         if fault := self._input_fault(image, ends):
             return fault
         if isinstance(found, Candidates):
@@ -111,6 +116,7 @@ class OnnxSide(Side):
         return _unknown(f"The ONNX file's output {what}")
 
     def _input_fault(self, image: np.ndarray, ends: Outputs) -> Difference | None:
+        """See whether the file agrees when it is fed in another way."""
         for cause, wanted, change in _OTHER_INPUTS:
             other = change(image).copy()
             found = self._boxes(other, ends) if self._gives_boxes else self._plain_outputs(other)
@@ -120,6 +126,7 @@ class OnnxSide(Side):
         return None
 
     def _box_fault(self, found: Candidates, ends: Outputs) -> Difference:
+        """See whether the boxes have another count or form, or a known mistake in them."""
         net = self.net
         expected = self._expected_boxes(ends)
         if expected.scores.shape != found.scores.shape:
@@ -133,11 +140,11 @@ class OnnxSide(Side):
             if self._error(replace(found, boxes=boxes), ends) <= self.tolerance:
                 message = f"Expected boxes as corners in 0..1, and the ONNX file has {form}."
                 return Difference(Cause.BOX_DECODING, None, message, CONVERT_AGAIN)
-        slack = min(BOX_SLACK * self.tolerance, MOST_SLACK)
+        slack = slack_for(self.tolerance)
         inputs = {head.index: ends[head.sources[0]] for head in net.heads}
         if fault := decoding_fault(net, inputs, found, slack):
             return fault
-        errors = Ruler.of(net, net.heads).errors(expected, found)
+        errors = RowUnits.of(net, net.heads).errors(expected, found)
         counts = [f"the {part} of {np.sum(errors[part] > slack):,}" for part in PARTS]
         return _unknown(f"Of the ONNX file's {len(found.boxes):,} rows, {', '.join(counts)} differ")
 
@@ -152,7 +159,8 @@ def _unknown(evidence: str) -> Difference:
 
 def _other_forms(boxes: np.ndarray, net: Network) -> dict[str, np.ndarray]:
     """What `boxes`, which were read as corners in 0..1, would be in each other form."""
-    pixels = np.tile(net.shape[:0:-1], 2)
+    _, height, width = net.shape
+    pixels = (width, height, width, height)
     centres, sizes = np.split(boxes, 2, axis=1)
     as_written = np.hstack([centres - sizes / 2, centres + sizes / 2])
     return {

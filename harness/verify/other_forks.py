@@ -23,7 +23,7 @@ LONE_FILE_TOLERANCE = 0.05
 
 
 def exponents_on_photographs(net: Network, params: Mapping[int, Params]) -> dict[int, float]:
-    """As `build_faults` wants them."""
+    """Return the largest number that each activation gives to exp, on the shipped photographs."""
     if not observed_layers(net):
         return {}
     net = smaller(net)
@@ -51,7 +51,6 @@ def add_norm_faults(
         found.obstacles[fork].append(fault)
 
 
-@torch.no_grad()
 def norm_faults(
     net: Network,
     written: Mapping[int, Params],
@@ -59,27 +58,43 @@ def norm_faults(
     forks: Sequence[Fork],
     tolerance: float,
 ) -> dict[Fork, Difference]:
-    variances = [p.arrays["variance"].min() for p in written.values() if p.normalised]
+    """Return a fault for each fork whose batch norm takes `written` away from `meant`."""
+    variances = [own.arrays["variance"].min() for own in written.values() if own.normalised]
     if min(variances, default=_SAFE_VARIANCE) >= _SAFE_VARIANCE:
         return {}
-    small = smaller(net)
-    x = torch.from_numpy(photograph(small.shape))
-    formulas = {fork.norm_divisor(cuda=False): fork for fork in forks}
-    readings = [
-        {index: fork.as_read(params, cuda=False) for index, params in written.items()}
-        for fork in formulas.values()
-    ]
-    runs = [Darknet(small, params).outputs(x) for params in (meant, *readings)]
-    first_bad: dict[str, tuple[int, float]] = {}
-    for (layer, expected), *others in zip(*runs, strict=True):
-        for divisor, (_, found) in zip(formulas, others, strict=True):
-            if (error := layer_error(expected, found.contiguous().numpy())) > tolerance:
-                first_bad.setdefault(divisor, (layer.index, error))
+    # Forks with the same formula read a file alike, so each formula is tried once.
+    by_formula = {fork.norm_divisor(cuda=False): fork for fork in forks}
+    first_bad = _first_bad_layers(smaller(net), written, meant, by_formula, tolerance)
     faults = {}
     for fork in forks:
         if bad := first_bad.get(fork.norm_divisor(cuda=False)):
-            faults[fork] = _norm_fault(net, fork, *bad)
+            index, error = bad
+            faults[fork] = _norm_fault(net, fork, index, error)
     return faults
+
+
+@torch.no_grad()
+def _first_bad_layers(
+    net: Network,
+    written: Mapping[int, Params],
+    meant: Mapping[int, Params],
+    by_formula: Mapping[str, Fork],
+    tolerance: float,
+) -> dict[str, tuple[int, float]]:
+    """For each formula that departs on a photograph, return the first such layer and its error."""
+    x = torch.from_numpy(photograph(net.shape))
+    runs = {}
+    for formula, fork in by_formula.items():
+        read = {index: fork.as_read(params, cuda=False) for index, params in written.items()}
+        runs[formula] = Darknet(net, read).outputs(x)
+    first_bad: dict[str, tuple[int, float]] = {}
+    for layer, expected in Darknet(net, meant).outputs(x):
+        for formula, run in runs.items():
+            _, found = next(run)
+            error = layer_error(expected, found.contiguous().numpy())
+            if error > tolerance:
+                first_bad.setdefault(formula, (layer.index, error))
+    return first_bad
 
 
 def _norm_fault(net: Network, fork: Fork, index: int, error: float) -> Difference:

@@ -42,12 +42,14 @@ _WHITE_COLUMN = 1
 
 @dataclass(frozen=True)
 class Trial:
+    """What a tiny detector holds in order to provoke one fault."""
+
     under_trial: str  # the first convolution's activation, and any layer after it
     first_bias: float = 0.0  # of one of its filters
 
 
 def trial_for(layer: Layer) -> Trial:
-    """For a layer in which `build_faults` predicts a fault."""
+    """Return the trial for a layer in which `build_faults` predicts a fault."""
     if layer.kind == "maxpool":
         return Trial(f"activation=linear [maxpool] {_POOLS[layer['stride_x']]}")
     activation = layer["activation"]
@@ -56,6 +58,8 @@ def trial_for(layer: Layer) -> Trial:
 
 @dataclass
 class OwnBuild:
+    """The user's darknet, with the results of the trials that it has had so far."""
+
     engine: Engine
     net: Network
     timeout: float
@@ -71,6 +75,7 @@ class OwnBuild:
 
 
 def fails(engine: Engine, trial: Trial, timeout: float) -> bool:
+    """Check the trial's detector in the engine, on a picture of one white stripe."""
     text = _DETECTOR.format(under_trial=trial.under_trial).replace(" ", "\n")
     net = parse_network(f"{text}\n", "trial.cfg")
     params = _params(net, trial)

@@ -9,7 +9,11 @@ from harness.detection.detections import Candidates
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
-CENTRES, SIZES, SCORES = PARTS = "centres", "sizes", "scores"
+CENTRES = "centres"
+SIZES = "sizes"
+SCORES = "scores"
+PARTS = (CENTRES, SIZES, SCORES)  # of a row
+
 _FAINT_SCORE = 1e-3  # a fast sigmoid is inexact below this
 _NEAR_ZERO = 0.1  # [detection] has no sigmoid or exp, so its noise is as large at 0 as at 1
 _HUGE_SIDE = 1e3  # in images. The corners of a larger box no longer hold its centre
@@ -17,18 +21,22 @@ _CORNER_ROUNDING = 1e-6  # of a box's size: what float32 corners lose of its cen
 
 
 def row_count(head: Layer) -> int:
+    """Return how many candidate boxes a head gives."""
     if head.kind == "detection":
         return int(head["side"] ** 2 * head["num"])
     return len(head["mask"]) * math.prod(head.shape[1:])
 
 
 def _grid(head: Layer) -> tuple[int, int]:
-    """Columns and rows."""
-    return (head["side"],) * 2 if head.kind == "detection" else head.shape[:0:-1]
+    """Return the numbers of columns and rows in a head's grid."""
+    if head.kind == "detection":
+        return head["side"], head["side"]
+    _, height, width = head.shape
+    return width, height
 
 
 @dataclass(frozen=True)
-class Ruler:
+class RowUnits:
     """The units in which a difference between two rows is measured."""
 
     cells: np.ndarray  # each row's cell, as a share of the input's width and height
@@ -36,7 +44,8 @@ class Ruler:
     faint_score: float
 
     @classmethod
-    def of(cls, net: Network, heads: list[Layer]) -> "Ruler":
+    def of(cls, net: Network, heads: list[Layer]) -> "RowUnits":
+        """Return the units for the rows of `heads`, one after another."""
         grids = np.repeat([_grid(head) for head in heads], list(map(row_count, heads)), axis=0)
         if heads[0].kind == "detection":
             return cls(1 / grids, _NEAR_ZERO, _NEAR_ZERO)
@@ -44,7 +53,7 @@ class Ruler:
 
     @np.errstate(all="ignore")
     def errors(self, expected: Candidates, found: Candidates) -> dict[str, np.ndarray]:
-        """By part and row: centres in cells, and sizes and scores as a share of themselves."""
+        """Return each row's errors: centres in cells, and sizes and scores as a share."""
         size = np.abs(expected.boxes[:, 2:])
         gaps = np.abs(found.boxes - expected.boxes)
         shift = gaps[:, :2] - _CORNER_ROUNDING * np.abs(found.boxes[:, 2:])
@@ -58,13 +67,18 @@ class Ruler:
         return {part: np.nan_to_num(each.max(1), nan=np.inf) for part, each in errors.items()}
 
     def worst(self, expected: Candidates, found: Candidates) -> float:
+        """Return the largest error in any part of any row."""
         if expected.scores.shape != found.scores.shape:
             return math.inf
         return max(float(each.max()) for each in self.errors(expected, found).values())
 
 
 def in_order_of(expected: Candidates, found: Candidates) -> Candidates:
-    """The layout leaves the order of rows open. Unchanged, unless all pair off one to one."""
+    """Put the rows of `found` in the order of their nearest rows in `expected`.
+
+    The ONNX layout leaves the order of rows open. Unless all pair off one to one, `found` comes
+    back unchanged.
+    """
     from scipy.spatial import KDTree
 
     if expected.scores.shape != found.scores.shape:

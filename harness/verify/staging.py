@@ -13,17 +13,23 @@ from harness.verify.result import ImageResult
 
 @dataclass
 class Staged:
+    """An image in a job: its result, still to be filled, and its place in the input."""
+
     result: ImageResult
     placement: images.Placement
 
 
 def stage_images(job: Job, paths: Sequence[Path], fit: str, aligns_corners: bool) -> list[Staged]:
+    """Fit each image to the network, and store it in the job for both sides to read."""
     staged = []
     with progress("Reading images") as show:
         for path in paths:
             show(path.name)
-            pixels, at = images.fit(path, job.net.shape, fit, aligns_corners)
+            pixels, placement = images.fit(path, job.net.shape, fit, aligns_corners)
             job.add_image(pixels)
-            how = f"{fit} to {at.scaled[0]}×{at.scaled[1]} at ({at.offset[0]}, {at.offset[1]})"
-            staged.append(Staged(ImageResult(str(path), sha256(path), at.size, how), at))
+            width, height = placement.scaled
+            left, top = placement.offset
+            how = f"{fit} to {width}×{height} at ({left}, {top})"
+            result = ImageResult(str(path), sha256(path), placement.size, how)
+            staged.append(Staged(result, placement))
     return staged

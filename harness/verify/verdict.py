@@ -25,13 +25,18 @@ _NO_EVIDENCE = Difference(
     "The network gave no box and no varying output that both sides could be compared on.",
     "Pass --images on which the model finds something.",
 )
+_FAINTEST_SCORE = 1e-30  # near the end of float32's range, where a score proves nothing
+_BELOW_THE_WEAKEST = 0.9  # times its score: a threshold that the weakest candidate clearly passes
+_SMALLEST_REPORTED = 1e-9  # tolerance; far below float32's rounding
 
 
 @dataclass
 class Judgement:
-    problem: Difference | None
-    smallest_tolerance: float | None
-    evidence: str
+    """What a run of both sides showed."""
+
+    problem: Difference | None  # None if they agree
+    smallest_tolerance: float | None  # that passes; None if none would
+    evidence: str  # what was compared
     notes: list[str]
     images: list[ImageResult]
     errors: dict[int, float]  # each compared layer's worst
@@ -48,8 +53,9 @@ def judge(
     file: WeightsFile,
     side: Side | None = None,
 ) -> Judgement:
-    """The source's differences fail the check even if no image shows them.
+    """Run the job in the engine beside PyTorch, and name the cause if they differ.
 
+    A difference that the source already knows of fails the check even if no image shows it.
     `side` stands in for the source's own.
     """
     net = job.net
@@ -59,18 +65,24 @@ def judge(
     exponents: dict[int, float] = {}
     try:
         if len(source.params) == len(net.weighted):  # or there is nothing to compare with
-            exponents = _run(engine, job, staged, source, side or side_of(source, net), tally)
+            side = side or side_of(source, net)
+            _compare_images(engine, job, staged, side, tally)
+            if not known and _is_undecided(tally):
+                _compare_strongest_candidates(engine, job, staged, side, tally)
+            exponents = side.exponents
     except EngineError as error:
         if not known:
             raise
         notes.append(f"The engine did not finish on this file. {error}")
-    if known and tally.bad and (first := tally.bad.layer).index < _position(known):
+    if known and tally.bad and tally.bad.layer.index < _position(known):
+        first = tally.bad.layer
         notes.append(
             f"Before the fault, {first} already differs, by {tally.errors[first.index]:.2g}."
         )
+    could_pass = tally.has_evidence and not known
     return Judgement(
         problem=known or _problem(engine, job, source, file, tally),
-        smallest_tolerance=_rounded_up(tally.needed) if tally.proven and not known else None,
+        smallest_tolerance=_rounded_up(tally.smallest_tolerance) if could_pass else None,
         evidence=_evidence(job, tally),
         notes=notes,
         images=tally.images,
@@ -88,7 +100,7 @@ def judge_onnx(
     file: WeightsFile,
     side: OnnxSide,
 ) -> Judgement:
-    """The file has to agree with the engine, and in every row with the reference."""
+    """Judge an ONNX file. It has to agree with the engine, and in every row with the reference."""
     # The model's own code is not a side here, so it must not be blamed for other boxes.
     source = replace(source, binding=None)
     judgement = judge(engine, job, staged, source, names, side.tolerance, file, side)
@@ -107,6 +119,7 @@ def judge_onnx(
 
 
 def _engine_notes(net: Network, about: Description) -> Iterator[str]:
+    """Say where this engine suppresses boxes otherwise than the cfg asks."""
     yield from about.notes
     nms_kind = net.heads[-1].options.get("nms_kind", "default") if net.heads else "default"
     if nms_kind != "default" and not about.fork.has_nms_kind:
@@ -116,59 +129,74 @@ def _engine_notes(net: Network, about: Description) -> Iterator[str]:
 
 
 def _position(difference: Difference) -> float:
+    """Return its layer's index, to sort by. One without a layer comes last."""
     return math.inf if difference.layer is None else difference.layer
 
 
-def _run(
-    engine: Engine, job: Job, staged: list[Staged], source: Source, side: Side, tally: Tally
-) -> dict[int, float]:
-    """Fill the tally, and return the largest exponents that PyTorch's side saw."""
+def _compare_images(
+    engine: Engine, job: Job, staged: list[Staged], side: Side, tally: Tally
+) -> None:
     with progress("Comparing") as show:
-        for i, outcome in enumerate(compare(engine, job, side, tally.tolerance)):
-            tally.add(outcome, staged[i].result, staged[i].placement)
-            tally.images.append(staged[i].result)
-            show(f"{i + 1} of {len(staged)} images")
-    image, scores = tally.best
-    if tally.proven or tally.bad or tally.boxes_differ or source.differences or scores[0] < 1e-30:
-        return side.exponents
-    # Nothing reached the threshold, so ask the engine again for the strongest candidates.
-    best = staged[job.images.index(image)]
-    again = replace(job, images=[image], threshold=0.9 * float(scores[-1]))
-    extra = replace(best.result)
-    for outcome in compare(engine, again, side, tally.tolerance):
-        tally.add(outcome, extra, best.placement)
-    best.result.agrees, tally.weak = extra.agrees, extra.candidates_matched or extra.boxes_matched
-    return side.exponents
+        for number, outcome in enumerate(compare(engine, job, side, tally.tolerance)):
+            image = staged[number]
+            tally.add(outcome, image.result, image.placement)
+            tally.images.append(image.result)
+            show(f"{number + 1} of {len(staged)} images")
+
+
+def _is_undecided(tally: Tally) -> bool:
+    """Whether nothing differed and no box matched, though a lower threshold would give some."""
+    if tally.has_evidence or tally.bad or tally.boxes_differ:
+        return False
+    return bool(tally.strongest_scores[0] >= _FAINTEST_SCORE)
+
+
+def _compare_strongest_candidates(
+    engine: Engine, job: Job, staged: list[Staged], side: Side, tally: Tally
+) -> None:
+    """Run the most promising image again, at a threshold that its best candidates pass."""
+    image = staged[job.images.index(tally.strongest_image)]
+    threshold = _BELOW_THE_WEAKEST * float(tally.strongest_scores[-1])
+    second_job = replace(job, images=[tally.strongest_image], threshold=threshold)
+    second_result = replace(image.result)  # the reports keep the boxes of the user's threshold
+    for outcome in compare(engine, second_job, side, tally.tolerance):
+        tally.add(outcome, second_result, image.placement)
+    image.result.agrees = second_result.agrees
+    tally.weak_candidates = second_result.candidates_matched or second_result.boxes_matched
 
 
 def _problem(
     engine: Engine, job: Job, source: Source, file: WeightsFile, tally: Tally
 ) -> Difference | None:
+    """Explain what the run showed. None means agreement, which needs evidence."""
     if tally.bad:
         return diagnose.explain(tally.bad, job, file, source.params, engine.about, tally.tolerance)
     if tally.boxes_differ:
         own_decoder = bool(source.binding and source.binding.decoder)
         return diagnose.explain_boxes(job.net, tally, engine.about.fork, own_decoder)
-    return None if tally.proven else _NO_EVIDENCE
+    return None if tally.has_evidence else _NO_EVIDENCE
 
 
-def _rounded_up(value: float) -> float | None:
-    if not math.isfinite(value):
+def _rounded_up(tolerance: float) -> float | None:
+    """Round up to two significant digits, so that the printed value still passes."""
+    if not math.isfinite(tolerance):
         return None
-    digit = 10.0 ** math.floor(math.log10(value := max(value, 1e-9)) - 1)
-    return float(f"{math.ceil(value / digit) * digit:.2g}")
+    tolerance = max(tolerance, _SMALLEST_REPORTED)
+    second_digit = 10 ** math.floor(math.log10(tolerance) - 1)
+    return float(f"{math.ceil(tolerance / second_digit) * second_digit:.2g}")
 
 
 def _evidence(job: Job, tally: Tally) -> str:
-    count = len(tally.images)
-    text = (
-        f"{len(tally.errors)} of {len(job.net.layers)} layers on {count} image{'s' * (count != 1)}"
-    )
-    if tally.weak:
-        weak = f"the {tally.weak} strongest candidates were compared"
-        return f"{text}; no box reached {job.threshold:g}, so {weak}"
+    """Say what was compared, such as "22 of 22 layers on 4 images; 1 box matched"."""
+    images = "1 image" if len(tally.images) == 1 else f"{len(tally.images)} images"
+    text = f"{len(tally.errors)} of {len(job.net.layers)} layers on {images}"
+    if tally.weak_candidates:
+        compared = f"the {tally.weak_candidates} strongest candidates were compared"
+        return f"{text}; no box reached {job.threshold:g}, so {compared}"
     if job.net.heads:
         after = sum(image.boxes_matched for image in tally.images)
-        text += f"; {after} box{'es' * (after != 1)} matched"
+        text += "; 1 box matched" if after == 1 else f"; {after} boxes matched"
     before = sum(image.candidates_matched for image in tally.images)
-    return f"{text} ({before} before suppression)" if before else text
+    if before:
+        text += f" ({before} before suppression)"
+    return text
