@@ -26,16 +26,7 @@ def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | N
     Both sides see the same pixels, so no run shows whether the model was trained on such.
     """
     fit = given or fit_of(source, deployed)
-    if given:
-        basis, origin = Basis.GIVEN, "from --fit"
-    elif source.letterboxed and fit == LETTERBOX:
-        basis, origin = Basis.READ, f"as in {source.letterboxed}"
-    elif source.net.states_fit and not deployed.always_letterboxes:
-        basis, origin = Basis.GIVEN, "as the cfg says"
-    elif deployed.leaves_fit_to_caller:
-        basis, origin = Basis.GUESSED, "as is usual"
-    else:
-        basis, origin = Basis.GUESSED, f"as {deployed.title} does"
+    basis, origin = _basis_and_origin(source, deployed, fit, is_given=bool(given))
     parts = [f"{fit}, {origin}"]
     for fork in dict.fromkeys([deployed, *others]):
         own = fit_of(source, fork)
@@ -46,3 +37,18 @@ def fit_claim(source: Source, deployed: Fork, others: list[Fork], given: str | N
         elif own != fit:
             parts.append(f"{fork.title} would {own}")
     return Claim(Fact.FIT, basis, "; ".join(parts))
+
+
+def _basis_and_origin(
+    source: Source, deployed: Fork, fit: str, is_given: bool
+) -> tuple[Basis, str]:
+    """Return what the fit rests on, and where it came from in words."""
+    if is_given:
+        return Basis.GIVEN, "from --fit"
+    if source.letterboxed and fit == LETTERBOX:
+        return Basis.READ, f"as in {source.letterboxed}"
+    if source.net.states_fit and not deployed.always_letterboxes:
+        return Basis.GIVEN, "as the cfg says"
+    if deployed.leaves_fit_to_caller:
+        return Basis.GUESSED, "as is usual"
+    return Basis.GUESSED, f"as {deployed.title} does"

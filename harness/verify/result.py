@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from harness.causes import Cause
 from harness.facts import Claim
 
-PASS, FAIL = "pass", "fail"
+PASS = "pass"
+FAIL = "fail"
 UNVALIDATED = "unvalidated"  # an export that no engine ran
 ONNX = "onnx"  # as the reference
 
 
 @dataclass
 class Box:
+    """One side's box on one image. For a classifier, one of its best classes."""
+
     label: int
     name: str
     score: float
@@ -21,6 +24,8 @@ class Box:
 
 @dataclass
 class ImageResult:
+    """How the two sides compare on one image."""
+
     path: str
     sha256: str
     size: tuple[int, int]  # width, height
@@ -36,6 +41,8 @@ class ImageResult:
 
 @dataclass
 class LayerResult:
+    """Where one layer is in each file, and how far the two sides differ in it."""
+
     index: int
     kind: str
     line: int  # in the cfg
@@ -57,6 +64,11 @@ class Obstacle:
 
 @dataclass
 class Result:
+    """The verdict of a check or an export, with the fields of the JSON report.
+
+    It is true only if the verdict is a pass.
+    """
+
     verdict: str  # PASS, FAIL or UNVALIDATED
     engine: str | None = None  # docker, native, opencv or external; None if none was chosen
     fork: str | None = None
