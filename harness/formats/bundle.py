@@ -15,6 +15,8 @@ from harness.formats.outputs import Output, cfg_output, guard, names_output, wei
 
 @dataclass(frozen=True)
 class Bundle:
+    """What one command writes: the weights, and the files that belong with them."""
+
     weights: Path
     cfg: tuple[Path, str] | None = None  # where to write, and what
     names: tuple[Path, bytes] | None = None
@@ -33,18 +35,16 @@ class Bundle:
         return outputs + [output for output, _ in self.extras]
 
     def guard(self, inputs: Iterable[StrPath | None]) -> None:
+        """Refuse to go on if writing would replace one of `inputs`, or someone's own file."""
         guard(self.outputs, inputs)
 
     def write(self, fill: Callable[[BinaryIO], object], size: int = 0) -> None:
-        """`fill` writes the weights. If anything fails, every older file stays as it was."""
+        """Write all the files or none, so that a failure leaves every older file as it was.
+
+        `fill` writes the weights, which take `size` bytes if that is known.
+        """
         with ExitStack() as stack:
-            files = []
-            if self.cfg:
-                files.append((self.cfg[0], cfg.encode(self.cfg[1])))
-            if self.names:
-                files.append(self.names)
-            files += [(output.path, data) for output, data in self.extras]
-            for path, data in files:
+            for path, data in self._small_files():
                 file = stack.enter_context(atomic(path))
                 file.write(data)
                 file.flush()  # so that a full disk shows before any file is replaced
@@ -52,29 +52,45 @@ class Bundle:
         if self.stale:
             self.stale.unlink(missing_ok=True)
 
+    def _small_files(self) -> list[tuple[Path, bytes]]:
+        """Return the path and contents of every file but the weights."""
+        files = []
+        if self.cfg:
+            path, text = self.cfg
+            files.append((path, cfg.encode(text)))
+        if self.names:
+            files.append(self.names)
+        return files + [(output.path, data) for output, data in self.extras]
+
 
 def deploy_cfg_path(weights: StrPath) -> Path:
-    """Where a cfg goes that we write for weights that were converted under the user's cfg."""
+    """Return where our own cfg goes, for weights that were converted under the user's cfg."""
     return Path(weights).with_name(Path(weights).name.removesuffix(".weights") + ".deploy.cfg")
 
 
 def beside_users_cfg(weights: StrPath, users_cfg: StrPath, text: str | None) -> Bundle:
-    """Weights, and a second cfg if `text` is one."""
+    """Return a bundle of the weights and, if `text` is given, a second cfg with that text."""
     path = deploy_cfg_path(weights)
     if text:
         return Bundle(Path(weights), (path, text))
     stale = _our_deploy_cfg(weights)
-    return Bundle(Path(weights), stale=None if stale and stale.samefile(users_cfg) else stale)
+    if stale and stale.samefile(users_cfg):
+        return Bundle(Path(weights))
+    return Bundle(Path(weights), stale=stale)
 
 
 def _our_deploy_cfg(weights: StrPath) -> Path | None:
-    """One that we wrote for older weights of this name, and that nobody has edited."""
+    """Return the cfg that we wrote for older weights of this name, if nobody has edited it."""
     path = deploy_cfg_path(weights)
     return path if path.is_file() and signature.is_ours(cfg.read_text(path)) else None
 
 
 def whole_model(weights: Path, text: str, names: Names | None, labels: list[str]) -> Bundle:
-    """A cfg, weights and names under one stem. `names` says which file the labels came from."""
+    """Return a bundle of cfg, weights and names under one stem.
+
+    `names` says which file the labels came from. That file is left as it is if it already has the
+    right path and labels.
+    """
     unnamed = Bundle(weights, (weights.with_suffix(".cfg"), text), stale=_our_deploy_cfg(weights))
     path = weights.with_suffix(".names")
     if not labels:

@@ -18,15 +18,19 @@ def gives_probabilities(net: Network) -> bool:
 
 
 def gives_logits(net: Network) -> bool:
-    """A backbone ends in an activation or a norm. SqueezeNet pools after its last layer."""
+    """Whether it ends in class scores that still need a softmax.
+
+    Such scores come from a linear layer, or as in SqueezeNet from a pool after a convolution
+    without a batch norm. A backbone's features end in an activation or a norm instead.
+    """
     if not gives_vector(net) or gives_probabilities(net) or has_loss(net):
         return False
     last = net.output
     if last.kind == "avgpool" and last.index:
         pooled = net.layers[last.index - 1]
         return pooled.kind == "convolutional" and not pooled["batch_normalize"]
-    is_own = bool(last.arrays) and not is_helper(title(net, last))
-    return is_own and last.options.get("activation") == "linear"
+    is_models_layer = bool(last.arrays) and not is_helper(title(net, last))
+    return is_models_layer and last.options.get("activation") == "linear"
 
 
 def has_loss(net: Network) -> bool:

@@ -19,6 +19,8 @@ _UNREADABLE = re.compile(r"[\s#]")
 
 @dataclass(frozen=True)
 class DataFile:
+    """A .data file that is yet to be written, and the paths that it names."""
+
     path: Path
     folder: Path  # that darknet must run in, since the file's paths start there
     train_list: Path
@@ -27,12 +29,17 @@ class DataFile:
     files: tuple[tuple[Output, bytes], ...]  # what to write. Nothing, if the user has their own
 
     def from_folder(self, path: StrPath) -> str:
+        """Return `path` as darknet has to be given it when it runs in `folder`."""
         return os.fspath(path) if self.folder == Path() else os.path.relpath(path, self.folder)
 
 
 def plan_data_file(
     weights: Path, net: Network, labels: Sequence[str], names_file: StrPath | None
 ) -> DataFile:
+    """Plan the .data file beside `weights`. If the user has their own there, plan no writing.
+
+    It names `names_file` if darknet can read that path, and otherwise a copy of the labels.
+    """
     whole_stem = weights.name.removesuffix(".weights")
     stem = _UNREADABLE.sub("_", whole_stem)
     folder = weights.parent if _UNREADABLE.search(str(weights.parent)) else Path()
@@ -47,19 +54,19 @@ def plan_data_file(
     if planned.path.exists() and not _is_ours(planned.path):
         return planned
     files = []
-    copy = b""
+    copied_labels = b""
     if not names_file or _UNREADABLE.search(planned.from_folder(names_file)):
         # Not a .names file, or numbers would later pass for the model's own names.
         names_file = weights.with_name(f"{stem}.labels")
-        copy = dump_names(planned.labels)
-        files.append((_labels_output(names_file, copy, planned.path), copy))
-    text = signature.signed(_text(planned, net, planned.from_folder(names_file)), copy)
+        copied_labels = dump_names(planned.labels)
+        files.append((_labels_output(names_file, copied_labels, planned.path), copied_labels))
+    text = signature.signed(_text(planned, net, planned.from_folder(names_file)), copied_labels)
     files.append((Output(planned.path, "a .data file as we wrote it", _is_ours), cfg.encode(text)))
     return replace(planned, files=tuple(files))
 
 
 def stated_classes(path: Path) -> str:
-    """The number of classes in a user's own file. Empty if it has none."""
+    """Return the value of `classes` in a user's own file, or "" if it has none."""
     found = re.search(r"^\s*classes\s*=\s*(\d+)", _read(path), re.MULTILINE)
     return found[1] if found else ""
 
@@ -74,7 +81,10 @@ def _text(planned: DataFile, net: Network, names: str) -> str:
 
 
 def _numbered(count: int) -> list[str]:
-    """All of one length, since training looks for each name anywhere in an image's path."""
+    """Return names such as class07, for classes that have none.
+
+    They are all of one length, since training looks for each name anywhere in an image's path.
+    """
     digits = len(str(count - 1))
     return [f"class{number:0{digits}}" for number in range(count)]
 
@@ -84,12 +94,20 @@ def _is_ours(path: Path) -> bool:
 
 
 def _read(path: Path) -> str:
-    """Empty for what cannot be a .data file. Other programs use that suffix for large ones."""
+    """Return the file's text, or "" if it cannot be darknet's.
+
+    Other programs use the suffix .data for large files.
+    """
     is_small_file = path.is_file() and path.stat().st_size <= cfg.MAX_BYTES
     return cfg.read_text(path) if is_small_file else ""
 
 
 def _labels_output(path: Path, labels: bytes, data_file: Path) -> Output:
+    """Return the output for a copy of the labels.
+
+    It may replace the same labels, or those that we wrote with `data_file`.
+    """
+
     def may_replace(old: Path) -> bool:
         found = old.read_bytes()
         if found == labels:

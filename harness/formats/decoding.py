@@ -15,7 +15,7 @@ SCALE_SLACK = 1e-3  # of scale_x_y. It moves a centre by half of this, in cells
 
 
 def anchors(head: Layer) -> np.ndarray:
-    """The (width, height) of each anchor that this head uses, in the cfg's own unit."""
+    """Return the (width, height) of each anchor that this head uses, in the cfg's own unit."""
     return np.reshape(head["anchors"], (-1, 2))[list(head["mask"])]
 
 
@@ -30,14 +30,18 @@ def is_assembled(net: Network, head: Layer) -> bool:
 
 
 def _anchor_unit(net: Network, head: Layer) -> np.ndarray:
-    """In pixels. A [region] gives its anchors in cells."""
-    if head.kind == "region":
-        return np.divide(net.shape[:0:-1], head.shape[:0:-1])
-    return np.ones(2)
+    """Return the width and height of the anchors' unit, in pixels. A [region]'s is a cell."""
+    if head.kind != "region":
+        return np.ones(2)
+    _, height, width = net.shape
+    _, rows, columns = head.shape
+    return np.array([width / columns, height / rows])
 
 
 @dataclass
 class Decoding:
+    """The anchors and formulas by which one head's outputs become boxes."""
+
     anchors: np.ndarray  # one (width, height) a row, in pixels
     scale: float = 1.0  # scale_x_y
     v5: bool = False  # size = (2 · sigmoid)² · anchor, instead of exp · anchor
@@ -48,19 +52,21 @@ class Decoding:
 
     @classmethod
     def of(cls, net: Network, head: Layer) -> "Decoding":
+        """Return the decoding that the cfg states for this head."""
         feeder = net.layers[head.sources[0]]
-        squashed = feeder.options.get("activation") == "logistic" or is_assembled(net, head)
+        reads_sigmoid = feeder.options.get("activation") == "logistic" or is_assembled(net, head)
         return cls(
-            anchors(head) * _anchor_unit(net, head),
-            head.options.get("scale_x_y", 1.0),
-            bool(head.options.get("new_coords")) and squashed,
-            bool(head.options.get("softmax")),
+            anchors=anchors(head) * _anchor_unit(net, head),
+            scale=head.options.get("scale_x_y", 1.0),
+            v5=bool(head.options.get("new_coords")) and reads_sigmoid,
+            softmax=bool(head.options.get("softmax")),
         )
 
 
 def decoding_differences(
     net: Network, head: Layer, wanted: Decoding, whose: str
 ) -> Iterator[Difference]:
+    """Yield where the cfg's head departs from `wanted`. `whose` names what decodes that way."""
     found = Decoding.of(net, head)
     if fix := _formula_fix(net, head, found, wanted):
         message = f"{head.place()}: {whose} decodes boxes differently from the cfg."
@@ -78,7 +84,7 @@ def decoding_differences(
 
 
 def _formula_fix(net: Network, head: Layer, found: Decoding, wanted: Decoding) -> str:
-    """Empty if the head has the wanted formulas."""
+    """Return the advice that gives the head the wanted formulas, or "" if it has them."""
     changes = []
     if wanted.v5 != found.v5:
         feeder = net.layers[head.sources[0]]

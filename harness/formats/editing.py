@@ -12,41 +12,49 @@ from harness.formats.network import Network, parse_network
 SCALING_TITLE = "input scaling from --mean and --std"
 _BEFORE_A_MARK = "; "
 _COMMENT = re.compile(r"\s*#\s*(?P<index>\d{1,9})(?::\s*(?P<title>.*?))?\s*")  # "# 3: stem.conv"
-_INDEX_KEYS = ("layers", "from", "share_index")
+_INDEX_KEYS = ("layers", "from", "share_index")  # whose values are the indices of other layers
 
 
 @lru_cache(maxsize=1)
 def _lines(text: str) -> tuple[str, ...]:
-    """With their ends, and numbered as the parser numbers them."""
+    """Return the lines with their ends, as the parser counts them. Every layer asks for them."""
     return tuple(io.StringIO(text, newline=""))
 
 
+def _position_above(layer: Layer) -> int:
+    """Return the position, from 0, of the line above the layer's header."""
+    return layer.section.line - 2
+
+
 def _comment(net: Network, layer: Layer) -> re.Match[str] | None:
-    """A comment with another number than its layer's is older than the last edit."""
-    found = _COMMENT.fullmatch(_lines(net.text)[layer.section.line - 2])
+    """Match our comment above the layer. One with another index is stale, and does not count."""
+    found = _COMMENT.fullmatch(_lines(net.text)[_position_above(layer)])
     return found if found and int(found["index"]) == layer.index else None
 
 
 def title(net: Network, layer: Layer) -> str:
-    """What `export` wrote above the layer: its module's name, or an operation. Or nothing."""
+    """Return what `export` wrote above the layer: its module's name, an operation, or ""."""
     return _title_and_marks(net, layer)[0]
 
 
 def marks(net: Network, layer: Layer) -> list[str]:
-    """What `export` added to the title, about what it did to the module's tensors."""
+    """Return what `export` added to the title, about what it did to the module's tensors."""
     return _title_and_marks(net, layer)[1:]
 
 
 def _title_and_marks(net: Network, layer: Layer) -> list[str]:
     comment = _comment(net, layer)
-    return ((comment["title"] or "") if comment else "").split(_BEFORE_A_MARK)
+    if not comment or not comment["title"]:
+        return [""]
+    return comment["title"].split(_BEFORE_A_MARK)
 
 
 def with_marks(net: Network, by_layer: Mapping[int, list[str]]) -> Network:
-    """For a cfg that `export` has just written."""
+    """Return the network with marks after its layers' titles, which `export` has just written."""
     lines = net.text.split("\n")
-    for index, own in by_layer.items():
-        lines[net.layers[index].section.line - 2] += "".join(_BEFORE_A_MARK + mark for mark in own)
+    for index, new_marks in by_layer.items():
+        above = _position_above(net.layers[index])
+        lines[above] += "".join(_BEFORE_A_MARK + mark for mark in new_marks)
     return parse_network("\n".join(lines), net.file)
 
 
@@ -68,17 +76,17 @@ def has_scaling_layer(net: Network) -> bool:
 
 
 def with_scaling_layer(net: Network) -> Network:
-    """The same network behind a depthwise 1×1 convolution, so every index is one higher."""
+    """Return the network behind a depthwise 1×1 convolution, so every index is one higher."""
     if has_scaling_layer(net):
         return net
     changes = [(layer.section, _shifted_indices(layer)) for layer in net.layers]
     lines = list(_lines(cfg.edit(net.text, changes)))
     for layer in net.layers:
         if _comment(net, layer):
-            above = layer.section.line - 2
+            above = _position_above(layer)
             lines[above] = re.sub(r"\d+", str(layer.index + 1), lines[above], count=1)
     position = net.layers[0].section.line - 1
-    line_end = "\r\n" if lines[position].endswith("\r\n") else "\n"
+    line_end = cfg.line_end(lines[position])
     if lines[position - 1].lstrip().startswith("#"):  # a comment stays with its layer
         position -= 1
     lines.insert(position, _scaling_section(net.shape[0]).replace("\n", line_end))
@@ -86,11 +94,16 @@ def with_scaling_layer(net: Network) -> Network:
 
 
 def _shifted_indices(layer: Layer) -> dict[str, str]:
-    """Negative indices count back from the layer, and stay as they are."""
+    """Return the layer's keys that change when a layer is put first.
+
+    Negative indices count back from the layer, and stay as they are.
+    """
     shifted = {}
     for key in _INDEX_KEYS:
         value = layer.options.get(key)
-        indices = (value,) if isinstance(value, int) else value or ()
+        if value is None:
+            continue
+        indices = (value,) if isinstance(value, int) else value
         if any(index >= 0 for index in indices):
             shifted[key] = cfg.spell([index + 1 if index >= 0 else index for index in indices])
     return shifted

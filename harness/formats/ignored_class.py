@@ -7,21 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.formats.head_layout import FIRST_CLASS
 from harness.formats.params import Params
 
 SURE_LOGIT = 20.0  # its sigmoid is exactly 1 in float32
 _LEAST_SURE_LOGIT = 15.0  # its sigmoid is within 4e-7 of 1
-FIRST_CLASS = 5  # after x, y, width, height and objectness
 
 
 def class_filters(filters: int, anchors_count: int) -> np.ndarray:
-    """The indices of the filters that give class scores, in the convolution before a head."""
+    """Return the indices of the filters that give class scores, in a head's convolution."""
     by_anchor = np.arange(filters).reshape(anchors_count, -1)
     return by_anchor[:, FIRST_CLASS:].ravel()
 
 
 def always_sure(params: Params, anchors_count: int) -> Params:
-    """A copy of the convolution before a head, with every class score fixed at 1."""
+    """Return a copy of the convolution before a head, with every class score fixed at 1."""
     arrays = {name: array.copy() for name, array in params.arrays.items()}
     filters = len(arrays["kernel"])
     chosen = class_filters(filters, anchors_count)

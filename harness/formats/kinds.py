@@ -5,15 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.formats import shapes
+from harness.formats.head_layout import BOX_ENTRIES
 from harness.formats.layer import Layer, Shape
 
-P, A, H, CV = "pjreddie", "alexeyab", "hank", "opencv"
+# The forks' names, abbreviated for the tables below.
+P = "pjreddie"
+A = "alexeyab"
+H = "hank"
+CV = "opencv"
 Forks = tuple[str, ...]
 ALL: Forks = (P, A, H, CV)
 DARKNETS: Forks = (P, A, H)
 NEWER: Forks = (A, H, CV)
 NONE: Forks = ()  # changes the result in a way that the harness does not model
 
+# The forks that compute each activation.
 ACTIVATIONS: dict[str, Forks] = {
     **dict.fromkeys(("linear", "logistic", "relu", "leaky", "tanh"), ALL),
     **dict.fromkeys(("relie", "loggy", "ramp", "elu", "selu", "hardtan", "lhtan"), DARKNETS),
@@ -27,30 +33,37 @@ ACTIVATIONS: dict[str, Forks] = {
 
 @dataclass(frozen=True)
 class Key:
+    """One key of a section: its default, and the values that it may have."""
+
     default: Any
     forks: Forks = ALL  # those that honour a value other than the default
     type: Any = int  # int, float, str, or a list of int or float
-    least: int | None = 0
+    least: int | None = 0  # the lowest value, or None if there is no bound
     choices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Kind:
+    """One kind of section, such as [convolutional]."""
+
     shape: Callable[[Layer], Shape]
-    forks: Forks
+    forks: Forks  # those that run it
     keys: dict[str, Key] = field(default_factory=dict)
-    alias: str = ""
+    alias: str = ""  # a second name for the section, such as "conv"
 
 
 def _count(default: int | None, forks: Forks = ALL) -> Key:
+    """Return a key for a whole number from 1."""
     return Key(default, forks, least=1)
 
 
 def _real(default: float, forks: Forks = ALL) -> Key:
+    """Return a key for any real number."""
     return Key(default, forks, float, None)
 
 
 def _choice(*choices: str, forks: Forks = ALL) -> Key:
+    """Return a key for one of several words. The first is the default."""
     return Key(choices[0], forks, str, choices=choices)
 
 
@@ -59,6 +72,7 @@ def _activation(default: str) -> dict[str, Key]:
 
 
 def _unmodelled(*names: str) -> dict[str, Key]:
+    """Return keys that are refused unless they are 0, since we do not compute their effect."""
     return dict.fromkeys(names, Key(0, NONE))
 
 
@@ -190,7 +204,12 @@ KINDS: dict[str, Kind] = {
     "region": Kind(
         shapes.anchored,
         (P, A, CV),
-        {**_ANCHORED, "softmax": Key(0), "coords": Key(4, NONE), "tree": Key("", NONE, str)}
+        {
+            **_ANCHORED,
+            "softmax": Key(0),
+            "coords": Key(BOX_ENTRIES, NONE),
+            "tree": Key("", NONE, str),
+        }
         | _unmodelled("background", "classfix"),
     ),
     "detection": Kind(
@@ -201,6 +220,7 @@ KINDS: dict[str, Kind] = {
     ),
 }
 
+# Kinds that some darknet has, each with the reason why we refuse it.
 REFUSED = {
     **dict.fromkeys(
         ("rnn", "gru", "lstm", "crnn", "conv_lstm", "history"),

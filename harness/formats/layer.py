@@ -8,19 +8,21 @@ from harness.errors import BadInput
 from harness.formats.cfg import Section
 
 Shape = tuple[int, int, int]  # channels, height, width
-IMAGE = -1  # the source of layer 0
+IMAGE = -1  # stands for the network's input where a layer's index is expected
 
 
 @dataclass
 class Layer:
+    """A section after [net]. `layer["stride"]` gives one of its options."""
+
     index: int
     kind: str
     section: Section
     file: str
     options: dict[str, Any]  # every key that affects inference, typed, with defaults filled in
-    sources: tuple[int, ...] = ()
-    inputs: tuple[Shape, ...] = ()
-    shape: Shape = (0, 0, 0)
+    sources: tuple[int, ...] = ()  # the indices of the layers that it reads
+    inputs: tuple[Shape, ...] = ()  # their shapes
+    shape: Shape = (0, 0, 0)  # of its output
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in file order
     start: int = 0  # floats stored before this layer's
 
@@ -32,6 +34,7 @@ class Layer:
 
     @property
     def floats(self) -> int:
+        """How many values it stores in a .weights file."""
         return sum(math.prod(shape) for shape in self.arrays.values())
 
     @property
@@ -39,15 +42,19 @@ class Layer:
         return self.kind in ("yolo", "Gaussian_yolo", "region", "detection")
 
     def line(self, key: str = "") -> int:
+        """Return the line of `key` in the cfg, or the header's if the section lacks that key."""
         return self.section.lines.get(key, self.section.line)
 
     def place(self, key: str = "") -> str:
+        """Return the file, line and layer, with which a message starts."""
         return f"{self.file}, line {self.line(key)}, {self}"
 
     def require(self, condition: object, key: str, message: str) -> None:
+        """Raise BadInput with `message`, at the line of `key`, unless `condition` holds."""
         if not condition:
             raise BadInput(f"{self.place(key)}: {message}")
 
 
 def dims(shape: tuple[int, ...]) -> str:
+    """Return a shape as in "3×416×416"."""
     return "×".join(map(str, shape)) or "a scalar"

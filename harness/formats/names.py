@@ -1,4 +1,4 @@
-"""Class names: one a line."""
+"""The .names file, which has one class name a line, and how a model's names are found."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,6 +16,8 @@ MAX_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Names:
+    """A network's class names, and where they came from."""
+
     labels: list[str]  # empty if none are known
     claim: Claim
     file: Path | None = None  # that they were read from
@@ -28,10 +30,12 @@ class Names:
 
 
 def read_names(path: StrPath, count: int | None = None) -> list[str]:
+    """Return the file's names. If `count` is given, refuse any other number of them."""
     return list(_by_line(path, count).values())
 
 
 def _by_line(path: StrPath, count: int | None) -> dict[int, str]:
+    """Return the names by their line numbers. Empty lines are left out."""
     try:
         text = existing(path, "a names file", MAX_BYTES).read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -51,10 +55,14 @@ def _by_line(path: StrPath, count: int | None) -> dict[int, str]:
 def find_names(
     net: Network, given: StrPath | None, stored: Sequence[str] = (), look_beside: bool = True
 ) -> Names:
-    """From the given file, the one named as the cfg, the model, or a stray file beside the cfg."""
+    """Find the network's class names. `stored` are those that the model itself has.
+
+    The first of these is taken: the `given` file, the file with the cfg's stem, the model's own
+    names, and a stray file beside the cfg. A file that contradicts the model sets `conflict`.
+    """
     if given:
-        fitting = list(stored) if len(stored) == net.classes else []
-        return _from_file(Path(given), net, fitting, Basis.GIVEN, str(given))
+        comparable = list(stored) if len(stored) == net.classes else []
+        return _from_file(Path(given), net, comparable, Basis.GIVEN, str(given))
     if stored and len(stored) != net.classes:
         names = find_names(net, None, (), look_beside)
         return replace(names, conflict=_other_count(net, len(stored)) if net.heads else None)
@@ -74,7 +82,10 @@ def find_names(
 
 
 def _other_count(net: Network, count: int) -> Difference:
-    """Heads may hold more than classes, such as landmarks or an angle."""
+    """Report that the model has `count` names, and the heads another number of classes.
+
+    Heads may hold more than classes, such as landmarks or an angle.
+    """
     head = net.heads[0]
     message = (
         f"{head.place('classes')}: darknet reads {net.classes} classes from this head, and the "
@@ -88,21 +99,24 @@ def _other_count(net: Network, count: int) -> Difference:
 
 
 def _from_file(file: Path, net: Network, stored: list[str], basis: Basis, detail: str) -> Names:
+    """Read the names from `file`, and compare them with the model's own if it has any."""
     lines = _by_line(file, net.classes)
     labels = list(lines.values())
     conflict = _conflict(file, lines, stored) if stored else None
-    pairs = zip(labels, stored, strict=False)
-    if renamed := [pair for pair in pairs if plain_name(pair[0]) != plain_name(pair[1])]:
-        detail += f", which has {renamed[0][0]!r} where the model has {renamed[0][1]!r}"
+    for in_file, in_model in zip(labels, stored, strict=False):
+        if plain_name(in_file) != plain_name(in_model):
+            detail += f", which has {in_file!r} where the model has {in_model!r}"
+            break
     return Names(labels, Claim(Fact.NAMES, basis, detail), file, conflict)
 
 
 def plain_name(name: str) -> str:
+    """Return a name without case, blanks, hyphens or underscores, for comparing it."""
     return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
 
 
 def _conflict(file: Path, lines: dict[int, str], stored: list[str]) -> Difference | None:
-    """A name that the model gives to another class. A new name may just be a translation."""
+    """Report a name that the model gives to another class. A new one may be a translation."""
     numbers = {plain_name(name): number for number, name in enumerate(stored)}
     for number, (line, name) in enumerate(lines.items()):
         if plain_name(name) != plain_name(stored[number]) and plain_name(name) in numbers:
@@ -116,17 +130,18 @@ def _conflict(file: Path, lines: dict[int, str], stored: list[str]) -> Differenc
 
 
 def _stray_file(net: Network) -> Path | None:
-    """The only file beside the cfg that has the right number of names."""
-    fitting = []
+    """Return the only file beside the cfg that has the right number of names, if any."""
+    candidates = []
     for file in Path(net.file).parent.glob("*.names"):
         if file.with_suffix(".cfg").exists():  # it belongs to that one
             continue
         with suppress(BadInput, OSError):
             read_names(file, net.classes)
-            fitting.append(file)
-    return fitting[0] if len(fitting) == 1 else None
+            candidates.append(file)
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def dump_names(names: Sequence[str]) -> bytes:
+    """Return the contents of a names file. An empty name becomes "class 3", or the like."""
     lines = (" ".join(name.split()) or f"class {number}" for number, name in enumerate(names))
     return "".join(f"{line}\n" for line in lines).encode(errors="replace")

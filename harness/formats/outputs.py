@@ -13,13 +13,15 @@ from harness.formats import cfg, signature
 from harness.formats.sniff import CHECKPOINTS, has_checkpoint_magic, is_our_checkpoint
 from harness.formats.weights import WeightsFile
 
-_START = 4096  # bytes that show what kind a file is
+_START_BYTES = 4096  # bytes that show what kind a file is
 _STREAMS = (1, 2)  # standard output and standard error
 _NOT_WEIGHTS = (*CHECKPOINTS, ".cfg", ".names", ".data", ".py", ".json", ".onnx")
 
 
 @dataclass(frozen=True)
 class Output:
+    """A file that a command is going to write, and what it may replace."""
+
     path: Path
     kind: str  # in a sentence: "which is not ..."
     may_replace: Callable[[Path], bool]  # asked of an existing file that is not empty
@@ -27,10 +29,12 @@ class Output:
 
 def _start(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(_START)
+        return file.read(_START_BYTES)
 
 
 def weights_output(path: StrPath) -> Output:
+    """Return an output that may replace older weights, but never a checkpoint."""
+
     def may_replace(old: Path) -> bool:
         if old.suffix.lower() == ".weights":
             return not has_checkpoint_magic(old)
@@ -42,13 +46,18 @@ def weights_output(path: StrPath) -> Output:
 
 
 def checkpoint_output(path: StrPath) -> Output:
-    """Anyone else's checkpoint may be the only copy of a trained model."""
+    """Return an output that may replace only a checkpoint that we wrote.
+
+    Anyone else's may be the only copy of a trained model.
+    """
     if Path(path).suffix.lower() not in CHECKPOINTS:
         raise BadInput(f"{path}: this writes a checkpoint. Name it .pth or .safetensors.")
     return Output(Path(path), "a checkpoint as darknet-harness wrote it", is_our_checkpoint)
 
 
 def cfg_output(path: StrPath, text: str) -> Output:
+    """Return an output that may replace an unedited cfg of ours, or one with the same text."""
+
     def may_replace(old: Path) -> bool:
         found = cfg.read_text(old)
         return signature.is_ours(found) or signature.unsigned(found) == signature.unsigned(text)
@@ -57,7 +66,7 @@ def cfg_output(path: StrPath, text: str) -> Output:
 
 
 def names_output(path: StrPath, data: bytes) -> Output:
-    """Other names may go only if they are as we wrote them, with the cfg beside them."""
+    """Return an output that may replace the same names, or those that we wrote with a cfg."""
 
     def may_replace(old: Path) -> bool:
         beside = old.with_suffix(".cfg")
@@ -69,12 +78,12 @@ def names_output(path: StrPath, data: bytes) -> Output:
 
 
 def marked_output(path: StrPath, kind: str, mark: bytes) -> Output:
-    """For a kind of file that has `mark` near its start."""
+    """Return an output that may replace a file that has `mark` near its start."""
     return Output(Path(path), kind, lambda old: mark in _start(old))
 
 
 def log_output(path: StrPath, mark: bytes) -> Output:
-    """For Markdown that is appended."""
+    """Return an output for Markdown that is appended to a log, or to a file with `mark`."""
 
     def may_extend(old: Path) -> bool:
         start = _start(old)
@@ -85,12 +94,12 @@ def log_output(path: StrPath, mark: bytes) -> Output:
 
 def guard(outputs: Iterable[Output], inputs: Iterable[StrPath | None] = ()) -> None:
     """Refuse, before any work, outputs that cannot be written or would destroy something."""
-    read = [os.stat(path) for path in inputs if path and os.path.exists(path)]
+    input_statuses = [os.stat(path) for path in inputs if path and os.path.exists(path)]
     taken = set()
     for output in outputs:
         path = output.path
         try:
-            _guard_existing(output, path.stat(), read)
+            _guard_existing(output, path.stat(), input_statuses)
         except (FileNotFoundError, NotADirectoryError):
             if not os.path.isdir(path.parent):
                 message = f"{path}: the folder {path.parent} does not exist. Create it first."
@@ -100,9 +109,10 @@ def guard(outputs: Iterable[Output], inputs: Iterable[StrPath | None] = ()) -> N
         taken.add(os.path.realpath(path))
 
 
-def _guard_existing(output: Output, status: os.stat_result, read: list[os.stat_result]) -> None:
+def _guard_existing(output: Output, status: os.stat_result, inputs: list[os.stat_result]) -> None:
+    """Refuse to replace the file that has `status`, unless nothing is lost by that."""
     path = output.path
-    if any(os.path.samestat(status, other) for other in read):
+    if any(os.path.samestat(status, other) for other in inputs):
         raise BadInput(f"{path}: this output is also an input. Choose another output name.")
     if not stat.S_ISREG(status.st_mode):
         raise BadInput(f"{path}: expected a file name, found a folder or a device.")

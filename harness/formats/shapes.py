@@ -1,28 +1,35 @@
-"""Each kind's output shape and its arrays in file order.
+"""Each kind's output shape, and its arrays in file order.
 
 Mirrors make_*_layer and parser.c:load_weights_upto. The array order is written here only.
+
+`KINDS` names one of these functions for each kind. It gets a layer whose input shapes are known,
+refuses what darknet cannot compute, and returns the output's shape. As darknet's constructors do,
+it also completes the layer: it sets `arrays`, and the options whose defaults depend on others.
 """
 
 import math
 
+from harness.formats.head_layout import BOX_ENTRIES, layout_of
 from harness.formats.layer import Layer, Shape, dims
 
-NORM = ("gamma", "mean", "variance")
+NORM = ("gamma", "mean", "variance")  # a batch norm's arrays, but for beta, which is stored first
 
 
 def _slide(layer: Layer, channels: int, padding: int) -> Shape:
-    """Slide a window. `padding` is the total over both sides."""
+    """Return the output shape of a sliding window. `padding` is the total over both sides."""
     for key in ("stride_x", "stride_y"):
         layer.options[key] = layer.options.get(key) or layer["stride"]
-    _, h, w = layer.inputs[0]
+    _, height, width = layer.inputs[0]
     size = layer["size"]
     layer.require(
-        min(h, w) + padding >= size,
+        min(height, width) + padding >= size,
         "size",
-        f"a window of {size} does not fit its {h}×{w} input. Raise width and height in [net].",
+        f"a window of {size} does not fit its {height}×{width} input. Raise width and height in "
+        "[net].",
     )
-    h = (h + padding - size) // layer["stride_y"] + 1
-    return channels, h, (w + padding - size) // layer["stride_x"] + 1
+    rows = (height + padding - size) // layer["stride_y"] + 1
+    columns = (width + padding - size) // layer["stride_x"] + 1
+    return channels, rows, columns
 
 
 def same(layer: Layer) -> Shape:
@@ -30,11 +37,14 @@ def same(layer: Layer) -> Shape:
 
 
 def convolutional(layer: Layer) -> Shape:
-    c, n, size, groups = layer.inputs[0][0], layer["filters"], layer["size"], layer["groups"]
+    channels = layer.inputs[0][0]
+    filters = layer["filters"]
+    size = layer["size"]
+    groups = layer["groups"]
     layer.require(
-        c % groups == 0 and n % groups == 0,
+        channels % groups == 0 and filters % groups == 0,
         "groups",
-        f"expected groups to divide {c} channels and {n} filters, found {groups}.",
+        f"expected groups to divide {channels} channels and {filters} filters, found {groups}.",
     )
     if layer["pad"]:
         layer.options["padding"] = size // 2
@@ -46,36 +56,44 @@ def convolutional(layer: Layer) -> Shape:
         "darknet computes dilation correctly only with an odd size and pad=1.",
     )
     vectors = ("beta", *NORM) if layer["batch_normalize"] else ("bias",)
-    layer.arrays = dict.fromkeys(vectors, (n,)) | {"kernel": (n, c // groups, size, size)}
-    return _slide(layer, n, 2 * layer["padding"])
+    layer.arrays = dict.fromkeys(vectors, (filters,))
+    layer.arrays["kernel"] = (filters, channels // groups, size, size)
+    return _slide(layer, filters, 2 * layer["padding"])
 
 
 def connected(layer: Layer) -> Shape:
-    n, normalised = layer["output"], layer["batch_normalize"]
-    layer.arrays = {"beta" if normalised else "bias": (n,)}
-    layer.arrays["kernel"] = (n, math.prod(layer.inputs[0]))
-    layer.arrays |= dict.fromkeys(NORM if normalised else (), (n,))
-    return n, 1, 1
+    """Unlike a convolution, it stores its batch norm after its kernel."""
+    outputs = layer["output"]
+    offset = "beta" if layer["batch_normalize"] else "bias"
+    layer.arrays = {offset: (outputs,), "kernel": (outputs, math.prod(layer.inputs[0]))}
+    if layer["batch_normalize"]:
+        layer.arrays |= dict.fromkeys(NORM, (outputs,))
+    return outputs, 1, 1
 
 
 def batchnorm(layer: Layer) -> Shape:
-    layer.arrays = dict.fromkeys(("beta", *NORM), layer.inputs[0][:1])
+    channels = layer.inputs[0][0]
+    layer.arrays = dict.fromkeys(("beta", *NORM), (channels,))
     return layer.inputs[0]
 
 
 def local(layer: Layer) -> Shape:
+    """It is a convolution with its own kernel and bias at every position."""
     size = layer["size"]
     layer.require(
-        layer["pad"] == 0 or (layer["pad"], size) == (1, 3),
+        layer["pad"] == 0 or (layer["pad"] == 1 and size == 3),
         "pad",
         "darknet pads a local layer correctly only with size=3 and pad=1.",
     )
-    n, h, w = shape = _slide(layer, layer["filters"], 2 * layer["pad"])
-    layer.arrays = {"bias": shape, "kernel": (h * w, n, layer.inputs[0][0], size, size)}
+    channels = layer.inputs[0][0]
+    shape = _slide(layer, layer["filters"], 2 * layer["pad"])
+    filters, height, width = shape
+    layer.arrays = {"bias": shape, "kernel": (height * width, filters, channels, size, size)}
     return shape
 
 
 def pool(layer: Layer) -> Shape:
+    """Unlike a convolution's, its `padding` is the total over both sides."""
     layer.options["size"] = layer["size"] or layer["stride"]
     if layer["padding"] is None:
         layer.options["padding"] = layer["size"] - 1
@@ -92,7 +110,10 @@ def avgpool(layer: Layer) -> Shape:
 
 
 def route(layer: Layer) -> Shape:
-    found, groups = ", ".join(map(dims, layer.inputs)), layer["groups"]
+    """It joins the channels of its inputs, or one of `groups` equal parts of each."""
+    found = ", ".join(map(dims, layer.inputs))
+    groups = layer["groups"]
+    channels = [shape[0] for shape in layer.inputs]
     layer.require(
         len({shape[1:] for shape in layer.inputs}) == 1,
         "layers",
@@ -100,55 +121,78 @@ def route(layer: Layer) -> Shape:
         "Check the layer numbers, and that width and height in [net] are multiples of 32.",
     )
     layer.require(
-        layer["group_id"] < groups and all(c % groups == 0 for c, _, _ in layer.inputs),
+        layer["group_id"] < groups and all(count % groups == 0 for count in channels),
         "groups",
         f"cannot take group {layer['group_id']} of {groups} from {found}.",
     )
-    return sum(c for c, _, _ in layer.inputs) // groups, *layer.inputs[0][1:]
+    _, height, width = layer.inputs[0]
+    return sum(channels) // groups, height, width
 
 
 def shortcut(layer: Layer) -> Shape:
-    c, h, w = layer.inputs[0]
-    for _, h2, w2 in layer.inputs[1:]:
+    """It may add a map of another size, if the ratio is the same along both sides."""
+    channels, height, width = layer.inputs[0]
+    for _, other_height, other_width in layer.inputs[1:]:
+        grows_evenly = height // other_height == width // other_width
+        shrinks_evenly = other_height // height == other_width // width
         layer.require(
-            (h // h2, h2 // h) == (w // w2, w2 // w), "from", f"cannot add {h2}×{w2} to {h}×{w}."
+            grows_evenly and shrinks_evenly,
+            "from",
+            f"cannot add {other_height}×{other_width} to {height}×{width}.",
         )
     if layer["weights_type"] != "none":
-        per_channel = layer["weights_type"] == "per_channel"
-        layer.arrays = {"mix": (len(layer.inputs), c if per_channel else 1)}
-    return c, h, w
+        weights_per_input = channels if layer["weights_type"] == "per_channel" else 1
+        layer.arrays = {"mix": (len(layer.inputs), weights_per_input)}
+    return channels, height, width
 
 
 def product(layer: Layer) -> Shape:
-    gate, (c, h, w) = layer.inputs
-    wanted = (c, h, w) if layer.kind == "sam" else (1, h, w) if layer["scale_wh"] else (c, 1, 1)
+    """[sam] and [scale_channels] multiply the layer in `from` by the previous one, the gate."""
+    gate, gated = layer.inputs
+    channels, height, width = gated
+    if layer.kind == "sam":
+        wanted = gated
+    elif layer["scale_wh"]:
+        wanted = (1, height, width)
+    else:
+        wanted = (channels, 1, 1)
     layer.require(gate == wanted, "from", f"expected a gate of {dims(wanted)}, found {dims(gate)}.")
-    return c, h, w
+    return gated
 
 
 def upsample(layer: Layer) -> Shape:
-    c, h, w = layer.inputs[0]
-    return c, h * layer["stride"], w * layer["stride"]
+    channels, height, width = layer.inputs[0]
+    return channels, height * layer["stride"], width * layer["stride"]
 
 
 def reorg(layer: Layer) -> Shape:
-    (c, h, w), s = layer.inputs[0], layer["stride"]
+    """It trades blocks of stride × stride pixels for channels, or the reverse."""
+    channels, height, width = layer.inputs[0]
+    stride = layer["stride"]
     if layer.options.get("extra"):
-        return c * h * w + layer["extra"], 1, 1
-    fits = layer.kind == "reorg3d" or c % (s * s) == 0
+        return channels * height * width + layer["extra"], 1, 1
+    block = stride * stride
+    channels_divide = layer.kind == "reorg3d" or channels % block == 0
     if layer["reverse"]:
-        layer.require(fits, "stride", f"cannot spread {c} channels over {s}×{s} blocks.")
-        return c // (s * s), h * s, w * s
+        message = f"cannot spread {channels} channels over {stride}×{stride} blocks."
+        layer.require(channels_divide, "stride", message)
+        return channels // block, height * stride, width * stride
     layer.require(
-        fits and h % s == 0 and w % s == 0, "stride", f"stride {s} does not divide {c}×{h}×{w}."
+        channels_divide and height % stride == 0 and width % stride == 0,
+        "stride",
+        f"stride {stride} does not divide {channels}×{height}×{width}.",
     )
-    return c * s * s, h // s, w // s
+    return channels * block, height // stride, width // stride
 
 
 def crop(layer: Layer) -> Shape:
-    c, h, w = layer.inputs[0]
-    shape = c, layer["crop_height"], layer["crop_width"]
-    layer.require(shape[1] <= h and shape[2] <= w, "", f"cannot crop {dims(shape)} from {h}×{w}.")
+    channels, height, width = layer.inputs[0]
+    shape = (channels, layer["crop_height"], layer["crop_width"])
+    layer.require(
+        layer["crop_height"] <= height and layer["crop_width"] <= width,
+        "",
+        f"cannot crop {dims(shape)} from {height}×{width}.",
+    )
     return shape
 
 
@@ -160,13 +204,15 @@ def softmax(layer: Layer) -> Shape:
 
 
 def entries(head: Layer) -> int:
-    """How many values a head reads for each anchor."""
-    return int(head["classes"]) + (9 if head.kind == "Gaussian_yolo" else 5)
+    """Return how many values a head reads for each anchor."""
+    return layout_of(head).entry_count(head["classes"])
 
 
 def anchored(layer: Layer) -> Shape:
+    """A head lists `num` anchors, and uses those in `mask`, or all if there is no mask."""
     num = layer["num"]
-    mask = layer.options["mask"] = layer.options.get("mask") or tuple(range(num))
+    mask = layer.options.get("mask") or tuple(range(num))
+    layer.options["mask"] = mask
     layer.require(min(mask) >= 0 and max(mask) < num, "mask", f"expected a mask below num={num}.")
     given = len(layer["anchors"])
     layer.require(
@@ -178,7 +224,8 @@ def anchored(layer: Layer) -> Shape:
     # Anchors past num, and places past the last anchor, take no part in inference.
     layer.options["anchors"] = layer["anchors"][: 2 * num]
     layer.options["num"] = len(layer["anchors"]) // 2
-    wanted, found = len(mask) * entries(layer), layer.inputs[0][0]
+    wanted = len(mask) * entries(layer)
+    found = layer.inputs[0][0]
     layer.require(
         wanted == found,
         "classes",
@@ -189,8 +236,11 @@ def anchored(layer: Layer) -> Shape:
 
 
 def detection(layer: Layer) -> Shape:
-    layer.require(layer["coords"] == 4 and layer["rescore"], "", "expected coords=4, rescore=1.")
-    wanted = layer["side"] ** 2 * (5 * layer["num"] + layer["classes"])
+    """Each of YOLOv1's side × side cells has its classes, and `num` boxes with a confidence."""
+    is_usual = layer["coords"] == BOX_ENTRIES and layer["rescore"]
+    layer.require(is_usual, "", "expected coords=4, rescore=1.")
+    per_cell = (BOX_ENTRIES + 1) * layer["num"] + layer["classes"]
+    wanted = layer["side"] ** 2 * per_cell
     found = math.prod(layer.inputs[0])
     layer.require(wanted == found, "classes", f"expected {wanted} inputs, found {found}.")
     return found, 1, 1

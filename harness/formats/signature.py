@@ -8,19 +8,21 @@ from harness.formats import cfg
 _WORDS = "# Written by darknet-harness, which replaces it only while it matches this checksum: "
 # The cfg's own checksum, and then that of the names file that was written with it.
 _LINE = re.compile(rf"^{re.escape(_WORDS)}(\w+)-?(\w*)[ \t\r]*(?:\n|\Z)", re.MULTILINE)
-_DIGITS = 16
+_DIGITS = 16  # of the hash. It only has to notice an edit, and guards against no attacker
 
 
 def _checksum(data: bytes) -> str:
-    """Git may have changed the line ends."""
+    """Return a short hash that ignores the kind of line ends, which Git may have changed."""
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:_DIGITS]
 
 
 def unsigned(text: str) -> str:
+    """Return the text without our checksum line."""
     return _LINE.sub("", text).rstrip() + "\n"
 
 
 def signed(text: str, names: bytes = b"") -> str:
+    """Return the text with a last line that has its checksum, and that of `names` if given."""
     body = unsigned(text)
     checksums = [_checksum(data) for data in (cfg.encode(body), names) if data]
     return f"{body}\n{_WORDS}{'-'.join(checksums)}\n"

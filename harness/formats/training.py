@@ -17,6 +17,7 @@ INFERENCE_TITLE = "For inference only. Training would destroy the layers that de
 # A layer's own rate multiplies every term of its update, decay included, in all three darknets.
 # dont_update and train_only_bn are read only by GPU code, and not by the original.
 _FIXED = {"learning_rate": "0"}
+# The settings from here on are a start for fine-tuning, which the user is told of and may edit.
 _BATCH = 64
 _CLASSIFIER_SUBDIVISIONS = 4
 _DETECTOR_SUBDIVISIONS = 8
@@ -35,6 +36,7 @@ _MOST_ZOOM = 256 / 224  # ImageNet's usual crop. Darknet's default of 2 cuts mos
 
 
 def require_trainable(net: Network) -> None:
+    """Refuse a cfg in which `export` added layers that decode the boxes."""
     if INFERENCE_TITLE in net.text:
         raise BadInput(
             f"{net.file}: the model's heads are decoded by added layers, which darknet's loss does "
@@ -44,7 +46,7 @@ def require_trainable(net: Network) -> None:
 
 
 def helper_layers(net: Network) -> set[int]:
-    """Those whose arrays are constants of an operation, by the comments that we wrote."""
+    """Return the layers whose arrays are constants of an operation, going by their titles."""
     convolutions = (layer for layer in net.weighted if layer.kind == "convolutional")
     return {layer.index for layer in convolutions if is_helper(title(net, layer))}
 
@@ -52,7 +54,10 @@ def helper_layers(net: Network) -> set[int]:
 def with_training_cfg(
     net: Network, params: Mapping[int, Params], helpers: Collection[int], adds_softmax: bool = True
 ) -> tuple[Network, dict[int, Params], list[str]]:
-    """`net` itself if nothing has to change. Also returns notes on what did."""
+    """Return the network for training, its arrays, and notes on what changed.
+
+    The network is `net` itself if nothing has to change. `helpers` are layers that must not learn.
+    """
     require_trainable(net)
     net, notes = _edited(net, helpers)
     if adds_softmax and gives_logits(net):
@@ -64,13 +69,13 @@ def with_training_cfg(
 
 
 def _edited(net: Network, helpers: Collection[int]) -> tuple[Network, list[str]]:
-    loose = [net.layers[index] for index in sorted(helpers)]
-    loose = [layer for layer in loose if not _FIXED.items() <= layer.section.values.items()]
+    """Fix the helper layers, replace [connected] layers and complete [net]. Notes say which."""
+    unfixed = [net.layers[index] for index in sorted(helpers) if not _is_fixed(net.layers[index])]
     pointwise = [layer for layer in net.weighted if _is_pointwise_matrix(layer)]
     settings = _missing_settings(net)
     notes = []
-    if loose:
-        notes.append(f"Helper layers {_indices(loose)} are fixed, with learning_rate=0.")
+    if unfixed:
+        notes.append(f"Helper layers {_indices(unfixed)} are fixed, with learning_rate=0.")
     if pointwise:
         notes.append(f"Layers {_indices(pointwise)} are 1×1 convolutions, not [connected].")
     if settings:
@@ -78,15 +83,19 @@ def _edited(net: Network, helpers: Collection[int]) -> tuple[Network, list[str]]
         notes.append(f"To start from, [net] has {pairs}.")
     if not notes:
         return net, []
-    changes = [(layer.section, _FIXED) for layer in loose]
+    changes = [(layer.section, _FIXED) for layer in unfixed]
     changes += [(layer.section, {"size": "1"}) for layer in pointwise]  # OpenCV has no default
     changes.append((net.section, settings))
     text = cfg.edit(_as_convolutions(net.text, pointwise), changes)
     return parse_network(text, net.file), notes
 
 
+def _is_fixed(layer: Layer) -> bool:
+    return all(layer.section.values.get(key) == value for key, value in _FIXED.items())
+
+
 def _in_shapes_of(net: Network, params: Mapping[int, Params]) -> dict[int, Params]:
-    """The same values, for a cfg in which matrices have become kernels."""
+    """Return the same values, reshaped for a cfg in which matrices have become kernels."""
     shaped = dict(params)
     for index, own in params.items():
         if "kernel" in own.arrays:
@@ -100,24 +109,27 @@ def _indices(layers: list[Layer]) -> str:
 
 
 def _is_pointwise_matrix(layer: Layer) -> bool:
-    """On a CPU, AlexeyAB's and hank-ai's darknets never update a [connected] layer."""
+    """Whether it is a [connected] layer that a 1×1 convolution can replace.
+
+    On a CPU, AlexeyAB's and hank-ai's darknets never update a [connected] layer.
+    """
     return layer.kind == "connected" and layer.inputs[0][1:] == (1, 1)
 
 
 def _as_convolutions(text: str, layers: list[Layer]) -> str:
-    """Every line keeps its number."""
+    """Rewrite these [connected] sections as [convolutional]. Every line keeps its number."""
     lines = cfg.split_lines(text)
     for layer in layers:
         header = layer.section.line - 1
         lines[header] = re.sub(r"\[.*?\]", "[convolutional]", lines[header], count=1)
         if "output" in layer.section.lines:
-            width = layer.section.lines["output"] - 1
-            lines[width] = re.sub("^[^=]*", "filters", lines[width], count=1)
+            output_line = layer.section.lines["output"] - 1
+            lines[output_line] = re.sub("^[^=]*", "filters", lines[output_line], count=1)
     return "".join(lines)
 
 
 def _missing_settings(net: Network) -> dict[str, str]:
-    """A cfg that has a length of training keeps its own schedule."""
+    """Return the keys that [net] lacks for training. With max_batches, it keeps its schedule."""
     stated = net.section.values
     settings: dict[str, str] = {}
     if stated.get("batch", "1") == "1":
