@@ -12,15 +12,20 @@ from typing import BinaryIO
 from harness.errors import BadInput
 
 StrPath = str | os.PathLike[str]
+_NEW_FILE_MODE = 0o666  # as for any new file, before the umask
+_PERMISSION_BITS = 0o777
 
 
 def shipped(name: str) -> Path:
-    """A path under darknet/, docker/ or images/, which the wheel keeps in harness/data."""
+    """Return a path under darknet/, docker/ or images/, which the wheel keeps in harness/data."""
     package = Path(__file__).parent
-    return (package / "data" if (package / "data").is_dir() else package.parent) / name
+    in_wheel = package / "data"
+    root = in_wheel if in_wheel.is_dir() else package.parent
+    return root / name
 
 
 def existing(path: StrPath, what: str, limit: int | None = None) -> Path:
+    """Return the path if it is a file of at most `limit` bytes. `what` names it in the error."""
     file = Path(path)
     if not os.path.isfile(file):
         found = "a folder" if os.path.isdir(file) else "no such file"
@@ -32,20 +37,35 @@ def existing(path: StrPath, what: str, limit: int | None = None) -> Path:
     return file
 
 
+def read_utf8(path: StrPath, what: str, limit: int) -> str:
+    """Return the text of an `existing` file, without any byte order mark."""
+    try:
+        return existing(path, what, limit).read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInput(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _create_beside(temporary: Path) -> tuple[int, bool]:
+    """Open a new file in the folder of `temporary`. Also return whether it has that name yet.
+
+    Where the system allows, it has no name, and so leaves nothing behind even after SIGKILL.
+    """
+    try:
+        return os.open(temporary.parent, os.O_TMPFILE | os.O_WRONLY, _NEW_FILE_MODE), False
+    except (AttributeError, OSError):
+        return os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, _NEW_FILE_MODE), True
+
+
 @contextmanager
 def atomic(path: StrPath, size: int = 0) -> Iterator[BinaryIO]:
-    """A file that appears under `path` only when the block ends without an error.
+    """Open a file that appears under `path` only when the block ends without an error.
 
     With its `size` known ahead, it is written faster.
     """
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        try:
-            # A file with no name leaves nothing behind even after SIGKILL.
-            fd, named = os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), False
-        except (AttributeError, OSError):
-            fd, named = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666), True
+        fd, has_name = _create_beside(temporary)
         with open(fd, "wb") as file:
             # Not over an old file: ext4 would no longer flush the new one before replacing it.
             if size and not target.exists():
@@ -54,8 +74,9 @@ def atomic(path: StrPath, size: int = 0) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             if target.exists():
-                os.chmod(temporary if named else fd, target.stat().st_mode & 0o777)
-            if not named:
+                permissions = target.stat().st_mode & _PERMISSION_BITS
+                os.chmod(temporary if has_name else fd, permissions)
+            if not has_name:
                 # Any src_dir_fd makes Python call linkat, which follows the /proc link.
                 os.link(f"/proc/self/fd/{fd}", temporary, src_dir_fd=fd)
         os.replace(temporary, target)
@@ -81,7 +102,7 @@ def link_or_copy(original: Path, path: Path) -> None:
 
 
 def with_suffixes(stem: StrPath, *suffixes: str) -> list[Path]:
-    """`-o model` and `-o model.weights` mean the same."""
+    """Return a path for each suffix. `-o model` and `-o model.weights` give the same ones."""
     path = Path(stem)
     if os.fspath(stem).endswith((os.sep, "/")) or not path.name:
         raise BadInput(f"{stem}: expected a name for the files, found a folder. Add a name.")

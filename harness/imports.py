@@ -11,7 +11,7 @@ from types import ModuleType
 from weakref import WeakSet
 
 _NEVER_REPLACED = ("harness", "__main__")
-_TEMPORARY: WeakSet[ModuleType] = WeakSet()  # installed, and yet to be forgotten
+_TEMPORARY: WeakSet[ModuleType] = WeakSet()  # installed packages to forget all the same
 
 
 @contextmanager
@@ -26,8 +26,7 @@ def temporary_imports() -> Iterator[None]:
     try:
         yield
     finally:
-        added = {os.path.abspath(folder) for folder in sys.path[: len(sys.path) - len(path)]}
-        added |= {os.path.abspath(folder) for folder in sys.path if folder not in path}
+        added = _folders_added_since(path)
         for name, module in _top_level_modules():
             is_new = modules.get(name) is not module
             is_local = added & _folders(module.__spec__) and not _is_installed(module)
@@ -37,6 +36,13 @@ def temporary_imports() -> Iterator[None]:
         sys.modules.update(modules)
 
 
+def _folders_added_since(old_path: list[str]) -> set[str]:
+    """Return the path's new entries, and those that were put in front although it had them."""
+    in_front = sys.path[: len(sys.path) - len(old_path)]
+    new = [folder for folder in sys.path if folder not in old_path]
+    return {os.path.abspath(folder) for folder in in_front + new}
+
+
 def forget_afterwards(package: str) -> None:
     """Have `temporary_imports` forget this installed package too, if it is imported."""
     if package in sys.modules:
@@ -44,13 +50,17 @@ def forget_afterwards(package: str) -> None:
 
 
 def import_from_working_folder(name: str) -> ModuleType:
-    """Call this inside `temporary_imports`."""
+    """Import a module, looking in the working folder first. Call it in `temporary_imports`."""
     put_first(os.getcwd())
     return importlib.import_module(name)
 
 
 def put_first(folder: str, over_installed: bool = False) -> None:
-    """Call this inside `temporary_imports`. The folder's modules hide others of the same name."""
+    """Put a folder first on the path, so that its modules hide others of the same name.
+
+    Call it in `temporary_imports`. An installed package that is imported already is hidden only
+    with `over_installed`.
+    """
     sys.path.insert(0, folder)
     importlib.invalidate_caches()
     for name, module in _top_level_modules():
@@ -63,7 +73,7 @@ def put_first(folder: str, over_installed: bool = False) -> None:
 
 
 def found_in(package: str) -> set[str]:
-    """The entries of the path that importing this top-level name would take it from."""
+    """Return the entries of the path that importing this top-level name would take it from."""
     if package in sys.modules:
         return _folders(getattr(sys.modules[package], "__spec__", None))
     return _folders(importlib.util.find_spec(package))
@@ -78,7 +88,7 @@ def _top_level_modules() -> list[tuple[str, ModuleType]]:
 
 
 def _folders(spec: ModuleSpec | None) -> set[str]:
-    """The entries of the path that a top-level module was found in."""
+    """Return the entries of the path that a top-level module was found in."""
     if not spec:
         return set()
     places = list(spec.submodule_search_locations or ())
@@ -95,6 +105,7 @@ def _is_installed(module: ModuleType) -> bool:
 
 
 def _forget(name: str) -> None:
+    """Remove a top-level module and its submodules from `sys.modules`."""
     for loaded in list(sys.modules):
         if loaded.partition(".")[0] == name:
             del sys.modules[loaded]

@@ -9,7 +9,18 @@ from typing import Any
 
 _LIBC: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _IS_GLIBC = hasattr(_LIBC, "malloc_trim")
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # from malloc.h
+
+# The parameters of mallopt, from malloc.h.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
+_ARENA_MAX = -8
+
+_MOST_KEPT_BYTES = 1 << 30  # of freed memory, inside `reusing_memory`
+# The values that glibc reaches by itself in a process with large arrays.
+_USUAL_MMAP_MAX = 1 << 16
+_USUAL_MMAP_THRESHOLD = 32 << 20
+_USUAL_TRIM_THRESHOLD = 64 << 20
 _reusing = threading.Lock()  # held by the outermost block
 
 
@@ -20,14 +31,13 @@ def reusing_memory() -> Iterator[None]:
         yield
         return
     _LIBC.mallopt(_MMAP_MAX, 0)
-    _LIBC.mallopt(_TRIM_THRESHOLD, 1 << 30)
+    _LIBC.mallopt(_TRIM_THRESHOLD, _MOST_KEPT_BYTES)
     try:
         yield
     finally:
-        # The values that glibc settles on by itself in a process with large arrays.
-        _LIBC.mallopt(_MMAP_MAX, 1 << 16)
-        _LIBC.mallopt(_MMAP_THRESHOLD, 32 << 20)
-        _LIBC.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        _LIBC.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
+        _LIBC.mallopt(_MMAP_THRESHOLD, _USUAL_MMAP_THRESHOLD)
+        _LIBC.mallopt(_TRIM_THRESHOLD, _USUAL_TRIM_THRESHOLD)
         _LIBC.malloc_trim(0)
         _reusing.release()
 

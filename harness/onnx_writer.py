@@ -19,6 +19,7 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.outputs import Output
 from harness.formats.params import Params
+from harness.formats.weights import FLOAT_BYTES
 from harness.reference.module import Darknet
 
 OPSET = 13  # from 2020. The first whose Softmax works along one axis, as a [region] needs
@@ -29,7 +30,7 @@ _GRAPH_BYTES = 16 << 20  # room for the operators and the heads' grids, beside t
 
 
 def plain_outputs(net: Network) -> dict[str, Layer]:
-    """The layers that a file without decoding returns, by their names in it."""
+    """Return the layers that a file without decoding returns, by their names in it."""
     if net.heads:
         return {f"head_{head.index}": net.layers[head.sources[0]] for head in net.heads}
     *others, last = net.outputs
@@ -46,15 +47,18 @@ class _Plain(nn.Module):
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         net = self.darknet.net
-        found = {layer.index: y for layer, y in self.darknet.outputs(x)}
+        found = {layer.index: output for layer, output in self.darknet.outputs(x)}
         outputs = []
         for layer in plain_outputs(net).values():
             is_vector = layer.shape[1:] == (1, 1) and not net.heads
-            outputs.append(found[layer.index].flatten(1) if is_vector else found[layer.index])
+            output = found[layer.index]
+            outputs.append(output.flatten(1) if is_vector else output)
         return tuple(outputs)
 
 
 class _Decoded(nn.Module):
+    """A detector that returns its boxes and scores, as `onnx_layout` describes them."""
+
     def __init__(self, darknet: Darknet) -> None:
         super().__init__()
         self.darknet = darknet
@@ -65,22 +69,25 @@ class _Decoded(nn.Module):
         outputs = self.darknet.outputs(x)
         heads = [decode_batch(layer, y, shape, torch) for layer, y in outputs if layer.is_head]
         centres, sizes, scores = (torch.cat(parts, 1) for parts in zip(*heads, strict=True))
-        reach = sizes * 0.5
-        corners = torch.cat([centres - reach, centres + reach], 2)
+        half_sizes = sizes * 0.5
+        corners = torch.cat([centres - half_sizes, centres + half_sizes], 2)
         # OpenCV 4 would put an Unsqueeze's new axis in another place.
         return corners.reshape(-1, int(corners.shape[1]), 1, 4), scores
 
 
 def require_writable(net: Network, raw_heads: bool) -> None:
-    """What can be refused from the cfg alone, before any weights are read."""
-    if 4 * net.floats + _GRAPH_BYTES > layout.MAX_BYTES:
+    """Refuse a network that no ONNX file can hold. This needs only the cfg, not the weights."""
+    weight_bytes = FLOAT_BYTES * net.floats
+    if weight_bytes + _GRAPH_BYTES > layout.MAX_BYTES:
         raise BadInput(
-            f"{net.file}: its weights take {4 * net.floats:,} bytes, and one ONNX file holds at "
+            f"{net.file}: its weights take {weight_bytes:,} bytes, and one ONNX file holds at "
             "most 2 GB. Convert it to a checkpoint instead, with -o model.safetensors."
         )
     if not net.heads:
         inapplicable("this network has no heads", raw_heads=raw_heads or None)
-    for head in () if raw_heads else net.heads:
+    if raw_heads:
+        return
+    for head in net.heads:
         head.require(
             head["classes"] == net.classes,
             "classes",
@@ -96,6 +103,10 @@ def to_onnx(
     fit: str,
     raw_heads: bool = False,
 ) -> bytes:
+    """Return the bytes of an ONNX file, with the class names and the fit in its metadata.
+
+    A detector's file decodes its boxes, unless `raw_heads` asks for the heads' inputs.
+    """
     onnx = layout.from_extra("onnx")
     darknet = Darknet(net, {index: _folded(each) for index, each in params.items()})
     module = _Decoded(darknet) if net.heads and not raw_heads else _Plain(darknet)
@@ -111,12 +122,15 @@ def to_onnx(
 
 
 def _folded(params: Params) -> Params:
-    """A [batchnorm] layer has no kernel to be folded into."""
+    """Fold a batch norm into its kernel. A [batchnorm] layer has none, and stays as it is."""
     return params.fused() if params.normalised and "kernel" in params.arrays else params
 
 
 def _traced(module: _Plain | _Decoded, net: Network) -> bytes:
-    """The newer exporter needs two more packages, starts at opset 18, and is far slower."""
+    """Export the module with torch's older, tracing exporter.
+
+    The newer one needs two more packages, starts at opset 18, and is far slower.
+    """
     file: Any = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # that it is the older one, and that sizes become fixed
@@ -134,7 +148,10 @@ def _traced(module: _Plain | _Decoded, net: Network) -> bytes:
 
 
 def _state_sizes(model: Any, module: nn.Module, net: Network) -> None:
-    """Torch leaves open every size that follows a reshape, though only the batch's is."""
+    """Write the outputs' sizes into the model.
+
+    Torch leaves open every size that follows a reshape, though only the batch's can vary.
+    """
     with torch.no_grad():
         examples = module(torch.zeros(1, *net.shape))
     for output, example in zip(model.graph.output, examples, strict=True):
@@ -150,6 +167,8 @@ def _digest(model: Any) -> str:
 
 
 def onnx_output(path: Path) -> Output:
+    """Return an output that may replace only an ONNX file of ours whose graph is unedited."""
+
     def may_replace(old: Path) -> bool:
         onnx = layout.from_extra("onnx")
         from google.protobuf.message import DecodeError

@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from harness.datasets.label_files import IMAGES
-from harness.datasets.labelled import DataSet, LabelledImage, Truth, read_text
+from harness.datasets.labelled import DataSet, LabelledImage, Truth
 from harness.errors import BadInput
+from harness.files import read_utf8
 from harness.images.finding import find_images
 from harness.images.resizing import Size
 
@@ -24,6 +25,8 @@ _LISTS = ("images", "annotations", "categories")
 
 @dataclass
 class _Entry:
+    """One record of `images`, with the annotations that belong to it."""
+
     file_name: PurePosixPath
     size: Size | None
     rows: list[list[float]] = field(default_factory=list)  # the box, the class and iscrowd
@@ -34,20 +37,36 @@ class _Entry:
 
 
 def read_coco(path: Path, images: Sequence[Path]) -> DataSet:
-    """`images` are files, folders and lists. Without any, they are looked for near the file."""
+    """Read a COCO file, and find the images that it lists.
+
+    `images` are the files, folders and lists to look in. Without any, it looks near the file.
+    """
     document = _document(path)
     names, classes = _categories(path, document["categories"])
     entries = _entries(path, document["images"])
     _add_annotations(path, document["annotations"], entries, classes)
+    found = _labelled_images(path, entries.values(), images)
+    if not found:
+        raise BadInput(f"{path}: found none of the images it lists. Pass their folder as --images.")
+    data = DataSet(found, names, path)
+    if len(found) < len(entries):
+        data.notes.append(f"Only {len(found)} of the {len(entries)} images in {path} were found.")
+    return data
 
-    folders = [place for place in images if place.is_dir()] if images else _near(path)
-    files = defaultdict(list)
-    if others := [place for place in images if not place.is_dir()]:
+
+def _labelled_images(
+    path: Path, entries: Iterable[_Entry], places: Sequence[Path]
+) -> list[LabelledImage]:
+    """Pair each entry with its image in `places`. Entries without one are left out."""
+    folders = [place for place in places if place.is_dir()] if places else _near(path)
+    files_by_name = defaultdict(list)
+    if others := [place for place in places if not place.is_dir()]:
         for file in find_images(others):
-            files[file.name].append(file)
+            files_by_name[file.name].append(file)
     found: dict[Path, LabelledImage] = {}
-    for entry in entries.values():
-        if not (image := _image_file(entry.file_name, folders, files)):
+    for entry in entries:
+        image = _image_file(entry.file_name, folders, files_by_name)
+        if not image:
             continue
         if image in found:
             raise BadInput(
@@ -55,21 +74,18 @@ def read_coco(path: Path, images: Sequence[Path]) -> DataSet:
                 "their file_name starts from as --images."
             )
         found[image] = LabelledImage(image, entry.truth(), path)
-    if not found:
-        raise BadInput(f"{path}: found none of the images it lists. Pass their folder as --images.")
-    data = DataSet(list(found.values()), names, path)
-    if len(found) < len(entries):
-        data.notes.append(f"Only {len(found)} of the {len(entries)} images in {path} were found.")
-    return data
+    return list(found.values())
 
 
 def _document(path: Path) -> dict[str, Any]:
+    """Parse the file, and require COCO's three lists in it."""
+
     def without_outlines(entries: dict[str, Any]) -> dict[str, Any]:
         entries.pop("segmentation", None)  # most of the memory
         return entries
 
     try:
-        document = json.loads(read_text(path, "labels", MAX_BYTES), object_hook=without_outlines)
+        document = json.loads(read_utf8(path, "labels", MAX_BYTES), object_hook=without_outlines)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path}: expected JSON, found an error: {error}. Correct it.") from None
     for key in _LISTS:
@@ -83,6 +99,7 @@ def _document(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _reading(path: Path, key: str, position: int, record: Any, expected: str) -> Iterator[None]:
+    """Turn any error in reading one record into a message that names the record."""
     try:
         yield
     except (LookupError, TypeError, ValueError, OverflowError):
@@ -93,7 +110,7 @@ def _reading(path: Path, key: str, position: int, record: Any, expected: str) ->
 
 
 def _categories(path: Path, records: list[Any]) -> tuple[list[str], dict[int, int]]:
-    """The names in the order of their ids, which may have gaps, and each id's class number."""
+    """Return the names in the order of their ids, and each id's class number. Ids may have gaps."""
     by_id: dict[int, str] = {}
     for position, record in enumerate(records):
         with _reading(path, "categories", position, record, "a name and a number of its own as id"):
@@ -107,20 +124,24 @@ def _categories(path: Path, records: list[Any]) -> tuple[list[str], dict[int, in
 
 
 def _entries(path: Path, records: list[Any]) -> dict[str, _Entry]:
+    """Return the images' entries by id, as yet without boxes."""
     entries = {}
     for position, record in enumerate(records):
         with _reading(path, "images", position, record, "a file_name and an id of its own"):
             if str(record["id"]) in entries:
                 raise ValueError
             name = PurePosixPath(str(record["file_name"]).replace("\\", "/"))
-            size = int(record.get("width") or 0), int(record.get("height") or 0)
-            entries[str(record["id"])] = _Entry(name, size if min(size) > 0 else None)
+            width = int(record.get("width") or 0)
+            height = int(record.get("height") or 0)
+            size = (width, height) if width > 0 and height > 0 else None
+            entries[str(record["id"])] = _Entry(name, size)
     return entries
 
 
 def _add_annotations(
     path: Path, records: list[Any], entries: dict[str, _Entry], classes: dict[int, int]
 ) -> None:
+    """Append each annotation to the rows of its image's entry."""
     expected = "a listed image_id, a listed category_id, and a bbox of left, top, width and height"
     for position, record in enumerate(records):
         with _reading(path, "annotations", position, record, expected):
@@ -134,7 +155,10 @@ def _add_annotations(
 
 
 def _near(path: Path) -> list[Path]:
-    """COCO keeps the images of annotations/instances_val2017.json in val2017."""
+    """Return the folders near a COCO file in which its images usually are.
+
+    COCO keeps the images of annotations/instances_val2017.json in val2017.
+    """
     folder = path.absolute().parent
     split = path.stem.rpartition("_")[2]
     below = (Path(IMAGES, split), Path(split), Path(IMAGES), Path())
@@ -144,7 +168,11 @@ def _near(path: Path) -> list[Path]:
 def _image_file(
     name: PurePosixPath, folders: list[Path], files: dict[str, list[Path]]
 ) -> Path | None:
-    """A file_name may start with folders that exist only where it was labelled."""
+    """Find the image that a file_name means, in `folders` or among `files`, by their names.
+
+    The name may start with folders that exist only where it was labelled, so ever shorter ends of
+    it are tried.
+    """
     for start in range(len(name.parts)):
         tail = name.parts[start:]
         places = [folder.joinpath(*tail) for folder in folders]

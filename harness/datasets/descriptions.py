@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from harness.datasets.labelled import read_text
 from harness.errors import BadInput
+from harness.files import read_utf8
 from harness.formats.names import read_names
 from harness.images.finding import find_images, images_below, locate
 
@@ -16,6 +16,8 @@ MAX_BYTES = 4 << 20
 
 @dataclass
 class Description:
+    """Where a data set's images are, and what its classes are called."""
+
     images: list[Path]
     names: list[str] = field(default_factory=list)
     names_file: Path | None = None
@@ -24,13 +26,13 @@ class Description:
 
 
 def read_description(path: Path) -> Description:
-    """The validation images."""
-    text = read_text(path, "a data set's description", MAX_BYTES)
+    """Return the validation images and class names that a .data or YAML file describes."""
+    text = read_utf8(path, "a data set's description", MAX_BYTES)
     return _from_data(path, text) if path.suffix.lower() == ".data" else _from_yaml(path, text)
 
 
 def _from_data(path: Path, text: str) -> Description:
-    """Mirrors option_list.c:read_data_cfg, in which the first of a repeated key wins."""
+    """Read a .data file. As in option_list.c:read_data_cfg, the first of a repeated key wins."""
     entries: dict[str, tuple[int, str]] = {}
     for number, line in enumerate(text.split("\n"), 1):
         key, _, value = line.partition("=")
@@ -48,7 +50,8 @@ def _from_data(path: Path, text: str) -> Description:
 
     if not entries.keys() & {"valid", "train"}:
         raise BadInput(f"{path}: expected a line such as valid=valid.txt, found none. Add it.")
-    description = Description(find_images(named_by("valid" if "valid" in entries else "train")))
+    image_list = named_by("valid" if "valid" in entries else "train")
+    description = Description(find_images(image_list))
     if "valid" not in entries:
         description.notes.append(f"{path} has no valid=, so these are its training images.")
     if "names" in entries:
@@ -58,7 +61,7 @@ def _from_data(path: Path, text: str) -> Description:
 
 
 def _from_yaml(path: Path, text: str) -> Description:
-    """Only `path`, `val`, `names` and `kpt_shape` are looked at. `download` is never run."""
+    """Read `path`, `val`, `names` and `kpt_shape` from a YAML file. `download` is never run."""
     import yaml
 
     try:
@@ -69,35 +72,38 @@ def _from_yaml(path: Path, text: str) -> Description:
         raise BadInput(f"{path}: expected YAML, found an error {problem}. Correct it.") from None
     if not isinstance(entries, dict):
         entries = {}
-    sources = entries.get("val") or entries.get("validation")
-    if isinstance(sources, str):
-        sources = [sources]
+    locations = entries.get("val") or entries.get("validation")
+    if isinstance(locations, str):
+        locations = [locations]
     root = entries.get("path", "")
-    if not _is_list_of_text(sources) or not isinstance(root, str):
+    if not _is_list_of_text(locations) or not isinstance(root, str):
         raise BadInput(
             f"{path}: expected the validation images, as in `val: images/val`, found none. Add "
             "that line, or pass their folder as --images."
         )
     images = []
-    for source in sources:
-        place = _yaml_place(path, root, source)
+    for location in locations:
+        place = _yaml_place(path, root, location)
         images += images_below(place) if place.is_dir() else find_images(place)
     names = _yaml_names(path, entries.get("names", []))
-    return Description(images, names, path if names else None, "kpt_shape" in entries)
+    return Description(
+        images, names, names_file=path if names else None, has_keypoints="kpt_shape" in entries
+    )
 
 
 def _is_list_of_text(value: Any) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
-def _yaml_place(path: Path, root: str, source: str) -> Path:
+def _yaml_place(path: Path, root: str, location: str) -> Path:
+    """Find the folder or list that the YAML file at `path` means by `location`, below `root`."""
     root = os.path.expanduser(root.replace("\\", "/"))
-    source = source.replace("\\", "/")
+    location = location.replace("\\", "/")
     places = [
-        path.parent / root / source,
-        Path(root, source),
-        path.parent / source,  # `path` is often that of another machine
-        path.parent / source.removeprefix("../"),  # Roboflow writes one level too many
+        path.parent / root / location,
+        Path(root, location),
+        path.parent / location,  # `path` is often that of another machine
+        path.parent / location.removeprefix("../"),  # Roboflow writes one level too many
     ]
     if place := next(filter(os.path.exists, places), None):
         return place

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.errors import BadInput
-from harness.files import StrPath, existing
+from harness.files import StrPath
 from harness.images.resizing import Size
 
 SHARES = (1, 1)  # the canvas of boxes that are given as shares of the image
@@ -39,7 +39,7 @@ class LabelledImage:
     label_file: Path | None  # None if there is none, which makes the image background
 
     def truth_in_pixels(self, size: Size) -> Truth:
-        """`size` is that of the decoded image, turned upright."""
+        """Return the boxes in the pixels of the decoded, upright image, which has `size`."""
         truth = self.truth
         if truth.canvas is None:
             return truth
@@ -62,13 +62,9 @@ class DataSet:
 
     @property
     def used_classes(self) -> list[int]:
-        """Those that have a box to find."""
-        truths = (image.truth for image in self.images)
-        return sorted({int(label) for truth in truths for label in truth.labels[~truth.crowds]})
-
-
-def read_text(path: StrPath, what: str, limit: int) -> str:
-    try:
-        return existing(path, what, limit).read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+        """The classes that have a box to find, which a crowd is not."""
+        used = set()
+        for image in self.images:
+            truth = image.truth
+            used.update(truth.labels[~truth.crowds].tolist())
+        return sorted(used)

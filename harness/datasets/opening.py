@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness.console import listed
@@ -17,8 +18,12 @@ from harness.images.finding import find_images, holds_images
 
 
 def open_data_set(images: Sequence[Path], labels: Path | None) -> DataSet:
-    """Either may be a .data, YAML or COCO file. Either may be left out if it lies as is usual."""
-    if labels and labels.suffix.lower() in descriptions.SUFFIXES:
+    """Read the data set that --images and --labels describe.
+
+    Either may be a .data, YAML or COCO file, and either may be left out if it is in the usual place
+    beside the other.
+    """
+    if labels and _is_description(labels):
         description = read_description(labels)
         if images:
             description.images = _described(images).images
@@ -47,7 +52,7 @@ def open_data_set(images: Sequence[Path], labels: Path | None) -> DataSet:
 
 
 def listed_images(paths: Sequence[Path]) -> list[Path]:
-    """Each one once, for a command that needs no labels."""
+    """Return the images that `paths` mean, each once, for a command that needs no labels."""
     return _described(paths).images
 
 
@@ -55,36 +60,44 @@ def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
+def _is_description(path: Path) -> bool:
+    return path.suffix.lower() in descriptions.SUFFIXES
+
+
 def _without_descriptions(paths: Sequence[Path]) -> list[Path]:
+    """Return the paths with each .data or YAML file replaced by its images."""
     found = []
     for path in paths:
-        is_description = path.suffix.lower() in descriptions.SUFFIXES
-        found += read_description(path).images if is_description else [path]
+        found += read_description(path).images if _is_description(path) else [path]
     return found
 
 
 def _described(paths: Sequence[Path]) -> Description:
-    whole = Description([])
+    """Return one description for any mix of images, folders, lists, .data and YAML files."""
+    images = []
+    notes = []
+    last = Description([])  # the last file's. Its names hold for all the images
     for path in paths:
-        if path.suffix.lower() not in descriptions.SUFFIXES:
+        if not _is_description(path):
             is_top_folder = holds_images(path / IMAGES) and not holds_images(path)
-            whole.images += find_images(path / IMAGES if is_top_folder else path)
+            images += find_images(path / IMAGES if is_top_folder else path)
             continue
-        part = read_description(path)
-        if whole.names and part.names != whole.names:
-            raise BadInput(f"{path}: its classes are not {whole.names_file}'s. Score each alone.")
-        part.images[:0] = whole.images
-        part.notes[:0] = whole.notes
-        whole = part
-    whole.images = list({os.path.abspath(image): image for image in whole.images}.values())
-    return whole
+        description = read_description(path)
+        if last.names and description.names != last.names:
+            raise BadInput(f"{path}: its classes are not {last.names_file}'s. Score each alone.")
+        images += description.images
+        notes += description.notes
+        last = description
+    each_once = {os.path.abspath(image): image for image in images}
+    return replace(last, images=list(each_once.values()), notes=notes)
 
 
 def _from_text(description: Description, folder: Path | None) -> DataSet:
+    """Read each image's YOLO text file, from `folder` or else from the usual places."""
     paths = description.images
     files = find_label_files(paths, folder)
-    first = next(filter(None, files), None)
-    if not first:
+    found = [file for file in files if file]
+    if not found:
         where = f"in {folder}" if folder else "beside it or in a folder `labels`"
         raise BadInput(
             f"{paths[0]}: expected {paths[0].stem}.txt {where}, found no label file for any of "
@@ -95,16 +108,18 @@ def _from_text(description: Description, folder: Path | None) -> DataSet:
         truth = read_labels(file, description.has_keypoints) if file else BACKGROUND
         data.images.append(LabelledImage(path, truth, file))
     if not folder:
-        folders = dict.fromkeys(file.parent for file in files if file)
-        data.notes.append(f"The labels are from {listed(list(folders), 3)}.")
+        folders = dict.fromkeys(file.parent for file in found)
+        data.notes.append(f"The labels are from {listed(list(folders), most=3)}.")
     if missing := files.count(None):
         data.notes.append(f"No label file for {missing} of the images, which count as background.")
-    if not data.names and (names_file := _names_beside(first)) and names_file not in files:
+    names_file = None if data.names else _names_beside(found[0])
+    if names_file and names_file not in files:  # an image called "classes" has labels there
         data.names_from = names_file
         data.names = read_names(names_file)
     return data
 
 
 def _names_beside(label_file: Path) -> Path | None:
+    """Return the classes.txt beside a label file or one folder above, if there is one."""
     folder = label_file.absolute().parent
     return next(filter(Path.is_file, (folder / NAMES_FILE, folder.parent / NAMES_FILE)), None)

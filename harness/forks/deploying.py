@@ -15,7 +15,10 @@ from harness.formats.signature import signed
 
 
 def is_tidy(net: Network, letterboxed: str = "") -> bool:
-    """Whether every fork that has the network's layers takes its text, and fits images right."""
+    """Whether every fork that has the network's layers takes its text, and fits images right.
+
+    `letterboxed` names the model's code base, if that is known to train on letterboxed images.
+    """
     if letterboxed and not net.states_fit:
         return False
     return not any(cfg_objections(net, fork) for fork in able_forks(net))
@@ -27,7 +30,11 @@ def as_we_write_it(
     letterboxed: str = "",
     labels: Sequence[str] = (),
 ) -> Network:
-    """Tidied for `forks`, or for all that have its layers, and signed together with `labels`."""
+    """Return the network with its cfg as we write it: tidied, and signed with `labels`.
+
+    It is tidied for `forks`, or else for all that have its layers. `letterboxed` is as for
+    `is_tidy`.
+    """
     if letterboxed and not net.states_fit:  # the newer forks would stretch
         net = parse_network(cfg.edit(net.text, [(net.section, {"letter_box": 1})]), net.file)
     text = tidied(net, able_forks(net) if forks is None else forks)
@@ -35,27 +42,30 @@ def as_we_write_it(
 
 
 def training_readers(net: Network, target: Fork | None = None) -> list[Fork]:
-    """hank-ai's parser stops at keys that the others train with, so they go only if it is named."""
+    """Return the forks that a cfg for training is tidied for.
+
+    hank-ai's parser stops at keys that the others train with. So it counts, and those keys are
+    removed, only if it is the `target`.
+    """
     return [target] if target else [fork for fork in able_forks(net) if fork != HANK]
 
 
 def renamed(net: Network, file: str) -> Network:
-    """The same network, for messages that point into another file."""
+    """Return the same network, for messages that point into another file."""
     return replace(net, file=file, layers=[replace(layer, file=file) for layer in net.layers])
 
 
 def second_cfg_note(users: Network, converted: Network, path: str | None) -> str:
-    """Why weights come with a cfg of ours, at `path`, although the user gave one."""
+    """Return a note on why the weights come with a cfg of ours, at `path`, beside the user's."""
     if len(converted.weighted) != len(users.weighted):
-        instead = (
-            f"Deploy them with {path}" if path else "With -o, a cfg that has it is written too"
-        )
-        return (
-            f"The weights need a layer that {users.file} lacks, so they do NOT fit it. {instead}."
-        )
+        problem = f"The weights need a layer that {users.file} lacks, so they do NOT fit it."
+        if path:
+            return f"{problem} Deploy them with {path}."
+        return f"{problem} With -o, a cfg that has it is written too."
     if converted is not users:
         return f"Use the weights with {path}, which has the changes for training."
-    objections = (found for fork in able_forks(users) for found in cfg_objections(users, fork))
-    if not (obstacle := next(objections, None)):
-        return f"Deploy the weights with {path}, which has letter_box=1, as in training."
-    return f"Deploy the weights with {path}, a clean copy that more forks load. {obstacle.message}"
+    for fork in able_forks(users):
+        if objections := cfg_objections(users, fork):
+            reason = objections[0].message
+            return f"Deploy the weights with {path}, a clean copy that more forks load. {reason}"
+    return f"Deploy the weights with {path}, which has letter_box=1, as in training."

@@ -15,12 +15,15 @@ from harness.formats.weights import WeightsFile
 
 @dataclass(frozen=True)
 class Portability:
+    """Which forks run a set of files, and what keeps the others from it."""
+
     obstacles: dict[Fork, list[Difference]]  # for every fork; empty if it runs the files
     warnings: dict[Fork, list[str]] = field(default_factory=dict)  # for one that does
-    unfit_command_lines: tuple[Fork, ...] = ()
+    unfit_command_lines: tuple[Fork, ...] = ()  # forks whose commands cannot run the network
 
     @property
     def forks(self) -> list[Fork]:
+        """The forks that run the files."""
         return [fork for fork, found in self.obstacles.items() if not found]
 
     @property
@@ -29,6 +32,7 @@ class Portability:
 
     @property
     def library_only(self) -> list[str]:
+        """The names of the forks that run the files only if their library is called."""
         return [fork.name for fork in self.forks if fork in self.unfit_command_lines]
 
     @property
@@ -46,7 +50,12 @@ class Portability:
 
 
 def titles(names: list[str], library_only: list[str]) -> str:
-    return ", ".join(FORKS[n].title + " (library only)" * (n in library_only) for n in names)
+    """Return the named forks as a list in a sentence."""
+    parts = []
+    for name in names:
+        title = FORKS[name].title
+        parts.append(f"{title} (library only)" if name in library_only else title)
+    return ", ".join(parts)
 
 
 def portability(
@@ -58,12 +67,13 @@ def portability(
     letterboxed: str = "",
     threshold: float | None = None,
 ) -> Portability:
-    """Every command asks here, with all that it knows.
+    """Find out which forks run these files. Every command asks here, with all that it knows.
 
     `names` is a names file's path and bytes, and `exponents` is as for `build_faults`.
     `letterboxed` is the code base, if it is known to train on letterboxed images.
     """
-    obstacles, warnings = {}, {}
+    obstacles = {}
+    warnings = {}
     for fork in FORKS.values():
         found = misreadings(net, fork) + cfg_objections(net, fork)
         if names:
@@ -82,15 +92,15 @@ def _weights_objections(net: Network, weights: WeightsFile, fork: Fork) -> Itera
     if weights.header.has_huge_version and not fork.reads_huge_versions:
         message = f"{weights.path}: {fork.title} misreads version {weights.header.version}."
         yield Difference(Cause.HEADER, None, message, "Convert it to a .pth and back.")
-    missing = next((layer for layer in net.weighted if not weights.holds(layer)), None)
+    missing = [layer for layer in net.weighted if not weights.holds(layer)]
     if missing and not fork.reads_partial_weights:
         message = f"{weights.path}: {fork.title} stops at a partial file."
         fix = f"Write it with `adapt --target {fork.name}`."
-        yield Difference(Cause.PARTIAL_FILE, missing.index, message, fix)
+        yield Difference(Cause.PARTIAL_FILE, missing[0].index, message, fix)
 
 
 def _stretching(net: Network, letterboxed: str, fork: Fork) -> Iterator[Difference]:
-    """For a fork that would stretch only because the cfg is silent."""
+    """Report a fork that would stretch images only because the cfg does not say otherwise."""
     if fork.always_letterboxes or fork.leaves_fit_to_caller or net.states_fit:
         return
     message = (
@@ -107,10 +117,14 @@ def _command_line(net: Network, fork: Fork) -> Iterator[str]:
 
 
 def _score_floors(net: Network, fork: Fork, threshold: float | None) -> Iterator[str]:
-    """To darknet `thresh` is a training key, so YOLOv2's cfgs set it as high as 0.6."""
+    """Warn of each head whose `thresh` hides boxes in this fork.
+
+    To darknet `thresh` is a training key, so YOLOv2's cfgs set it as high as 0.6.
+    """
     for head in net.heads:
         floor = fork.score_floor(head)
-        if floor > min(fork.score_floors.get(head.kind, 0.0), threshold or 1.0):
+        default_floor = fork.score_floors.get(head.kind, 0.0)
+        if floor > min(default_floor, threshold or 1.0):
             yield (
                 f"{head.place('thresh')}: {fork.title} reports no score below thresh={floor:g}. "
                 "Set it lower to see weaker boxes there."

@@ -14,12 +14,13 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 
 Lines = dict[int, str]  # by number, each without its LF
+Tokens = dict[int, Header | Entry | None]  # what a fork makes of each line
 
 
 def objections(net: Network, fork: Fork) -> list[Objection]:
-    """In the order of lines.
+    """Return the fork's objections to the cfg's text, in the order of lines.
 
-    What the fork cannot run however it is spelled is left to `support.misreadings`.
+    What the fork cannot run however it is written is left to `support.misreadings`.
     """
     # A BOM or a CR upsets many lines at once. It is named as the cause, without its effects.
     numbered = enumerate(cfg.split_lines(net.text.removeprefix(cfg.BOM)), 1)
@@ -33,10 +34,23 @@ def objections(net: Network, fork: Fork) -> list[Objection]:
     if line := _lone_cr(net.text, fork.dialect):
         causes.append(_line_ends(line, "does not take a CR alone for the end of a line"))
     elif fork.dialect.keeps_cr and lines != without_cr:
-        upset = {x.line for x in _in_lines(net, fork, lines)} - {x.line for x in found}
-        if upset:
-            causes.append(_line_ends(min(upset), "takes the CR of a CRLF for part of the line"))
+        upset_by_cr = _line_numbers(_in_lines(net, fork, lines)) - _line_numbers(found)
+        if upset_by_cr:
+            what = "takes the CR of a CRLF for part of the line"
+            causes.append(_line_ends(min(upset_by_cr), what))
     return sorted(causes + found, key=lambda objection: objection.line)
+
+
+def first_on_each_line(found: list[Objection]) -> list[Objection]:
+    """Return at most one objection for a line, in the order of lines."""
+    first: dict[int, Objection] = {}
+    for objection in found:
+        first.setdefault(objection.line, objection)
+    return [first[line] for line in sorted(first)]
+
+
+def _line_numbers(found: list[Objection]) -> set[int]:
+    return {objection.line for objection in found}
 
 
 def _trips_on_bom(dialect: Dialect, first_line: str) -> bool:
@@ -44,7 +58,7 @@ def _trips_on_bom(dialect: Dialect, first_line: str) -> bool:
 
 
 def _lone_cr(text: str, dialect: Dialect) -> int | None:
-    """The first line that a fork joins to the next."""
+    """Return the first line that ends in a CR alone, which a fork joins to the next."""
     pattern = r"\r(?=[^\n])" if dialect.keeps_cr else r"\S[ \t]*\r(?=[ \t\r]*\S)"
     found = re.search(pattern, text)
     return len(cfg.split_lines(text[: found.end()])) if found else None
@@ -56,27 +70,23 @@ def _line_ends(line: int, what: str) -> Objection:
 
 
 def _in_lines(net: Network, fork: Fork, lines: Lines) -> list[Objection]:
-    """At most one for a line."""
-    found = [
-        Objection(
-            number, "stops at this line before [net]", "Start it with #.", repairs.comment_out
-        )
-        for number in range(1, net.section.line)
-        if fork.dialect.read_line(lines[number], number)
-    ]
+    """Return the objections to these lines, at most one for each."""
+    found = []
+    for number in range(1, net.section.line):
+        if fork.dialect.read_line(lines[number], number):
+            what = "stops at this line before [net]"
+            found.append(Objection(number, what, "Start it with #.", repairs.comment_out))
     starts = [net.section.line, *(layer.section.line for layer in net.layers)]
     ends = [*starts[1:], len(lines) + 1]
     for layer, start, end in zip([None, *net.layers], starts, ends, strict=True):
         if layer is None or fork.name in KINDS[layer.kind].forks:
             own_lines = {number: lines[number] for number in range(start, end)}
             found += _in_section(net, layer, fork, own_lines)
-    first: dict[int, Objection] = {}
-    for objection in found:
-        first.setdefault(objection.line, objection)
-    return [first[line] for line in sorted(first)]
+    return first_on_each_line(found)
 
 
 def _in_section(net: Network, layer: Layer | None, fork: Fork, lines: Lines) -> list[Objection]:
+    """Return the objections to the lines of one section. `layer` is None for [net]."""
     dialect = fork.dialect
     tokens = {number: dialect.read_line(line, number) for number, line in lines.items()}
     entries = [token for token in tokens.values() if isinstance(token, Entry)]
@@ -92,9 +102,8 @@ def _in_section(net: Network, layer: Layer | None, fork: Fork, lines: Lines) -> 
     return found
 
 
-def _headers(
-    reading: Reading, dialect: Dialect, tokens: dict[int, Header | Entry | None]
-) -> Iterator[Objection]:
+def _headers(reading: Reading, dialect: Dialect, tokens: Tokens) -> Iterator[Objection]:
+    """Object if the fork misreads the section's header, or takes another line for one."""
     section = reading.section
     name = section.name if dialect.knows_aliases else reading.kind
     for number, token in tokens.items():
@@ -107,6 +116,7 @@ def _headers(
 
 
 def _repeats(reading: Reading, entries: list[Entry]) -> Iterator[Objection]:
+    """Object to each repetition of a key, but not to the line that we read it from."""
     counts = Counter(entry.key for entry in entries)
     for entry in entries:
         kept = reading.section.lines.get(entry.key, reading.line(entry.key))
@@ -116,7 +126,7 @@ def _repeats(reading: Reading, entries: list[Entry]) -> Iterator[Objection]:
 
 
 def _values(reading: Reading, fork: Fork) -> Iterator[Objection]:
-    """Compare every key that affects inference there."""
+    """Compare the fork's value with ours, for every key that affects inference there."""
     keys = KINDS[reading.kind].keys if reading.layer else NET
     defaults = fork.dialect.defaults.get(reading.kind, {})
     for name, key in keys.items():
@@ -137,29 +147,38 @@ def _values(reading: Reading, fork: Fork) -> Iterator[Objection]:
 
 
 def _our_value(reading: Reading, name: str, key: Key) -> Any:
+    """Return the key's value as the cfg states it, or else the layer's default.
+
+    Anchors come from the layer, which has dropped those past `num`.
+    """
     if name in reading.section.values and name != "anchors":
         return options.typed(name, key, reading.section.values[name])
     return reading.layer[name] if reading.layer else key.default
 
 
+def _their_value(dialect: Dialect, key: Key, text: str) -> Any:
+    """Return what the fork reads from an entry's text, or None if it stops at it."""
+    if key.type is str:
+        return text
+    if item_types := get_args(key.type):
+        return dialect.read_list(text, item_types[0])
+    return dialect.read_number(text, key.type)
+
+
 def _entry(
     reading: Reading, dialect: Dialect, name: str, key: Key, ours: Any
 ) -> Iterator[Objection]:
+    """Object if the fork reads another value than `ours` from its entry for the key."""
     entry = reading.entries[name]
-    theirs: Any
-    if key.type is str:
-        theirs = entry.value
-    elif item_type := get_args(key.type):
-        theirs = dialect.read_list(entry.value, item_type[0])
-    else:
-        theirs = dialect.read_number(entry.value, key.type)
+    theirs = _their_value(dialect, key, entry.value)
     if name == "anchors":  # the fork's own rules know what it does with a surplus
         theirs = theirs[: len(ours)]
     if theirs == ours:
         return
-    what = f"reads this as {repairs.assignment(name, theirs)[:80]}"
     if theirs is None:
         what = f"stops at the value {entry.value[:40]!r} of {name}"
+    else:
+        what = f"reads this as {repairs.assignment(name, theirs)[:80]}"
     our_line = reading.section.lines.get(name)
     if our_line == entry.line:
         yield reading.write(name, ours, what)

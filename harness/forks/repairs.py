@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from harness.formats.cfg import BOM
+from harness.formats.cfg import BOM, line_end
 
 Repair = Callable[[str], str]
 
@@ -23,36 +23,41 @@ def end_with_lf(line: str) -> str:
 
 
 def set_header(name: str) -> Repair:
-    """A comment moves below the header: one above it would read as the layer's title."""
+    """Return a repair that rewrites a section's header.
+
+    A comment on the line moves below it, since one above would read as the layer's title.
+    """
 
     def repair(line: str) -> str:
         comment = _comment(line)
-        below = f"{comment}{_end(line)}" if comment else ""
-        return f"[{name}]{_end(line)}{below}"
+        below = f"{comment}{line_end(line)}" if comment else ""
+        return f"[{name}]{line_end(line)}{below}"
 
     return repair
 
 
 def set_value(key: str, value: object) -> Repair:
-    """A comment moves to a line of its own, above the key."""
+    """Return a repair that rewrites a key. A comment on the line moves above it."""
 
     def repair(line: str) -> str:
         comment = _comment(line)
-        above = f"{comment}{_end(line)}" if comment else ""
-        return f"{above}{assignment(key, value)}{_end(line)}"
+        above = f"{comment}{line_end(line)}" if comment else ""
+        return f"{above}{assignment(key, value)}{line_end(line)}"
 
     return repair
 
 
 def add_below(key: str, value: object) -> Repair:
+    """Return a repair that keeps the line, and adds a key after it."""
+
     def repair(line: str) -> str:
-        return f"{line.rstrip()}{_end(line)}{assignment(key, value)}{_end(line)}"
+        return f"{line.rstrip()}{line_end(line)}{assignment(key, value)}{line_end(line)}"
 
     return repair
 
 
 def assignment(key: str, value: object) -> str:
-    """`key=value` as every fork reads it. Unlike `cfg.spell`, it rounds nothing."""
+    """Return `key=value` as every fork reads it. Unlike `cfg.spell`, it rounds nothing."""
     items = value if isinstance(value, tuple) else (value,)
     texts = [
         np.format_float_positional(item, trim="-") if isinstance(item, float) else str(item)
@@ -62,9 +67,6 @@ def assignment(key: str, value: object) -> str:
 
 
 def _comment(line: str) -> str:
+    """Return the line's comment, starting with #, or "" if it has none."""
     found = re.search(r"[#;](.*)", line.rstrip())
     return f"#{found[1]}" if found else ""
-
-
-def _end(line: str) -> str:
-    return "\r\n" if line.endswith("\r\n") else "\n"

@@ -9,15 +9,17 @@ from harness.formats.kinds import ACTIVATIONS, KINDS, matters
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
-# Elsewhere these give all zeros on the CPU (activations.c:activate has no case for them).
+# The kinds of layer on which these activations work. Elsewhere they give all zeros on the CPU,
+# since activations.c:activate has no case for them.
 _ONLY_ON = {
     **dict.fromkeys(("swish", "mish"), ("convolutional", "shortcut")),
-    **{n: ("convolutional",) for n in ACTIVATIONS if n.startswith(("hard_mish", "normalize"))},
+    "hard_mish": ("convolutional",),
+    **{name: ("convolutional",) for name in ACTIVATIONS if name.startswith("normalize_channels")},
 }
 
 
 def misreadings(net: Network, fork: Fork) -> list[Difference]:
-    """Where `fork` computes another function, however tidy the cfg's text is."""
+    """Return where `fork` computes another function, however tidy the cfg's text is."""
     found = [
         Difference(Cause.UNSUPPORTED, layer.index, f"{layer.place(key)}: {fork.title} {what}.", "")
         for layer in net.layers
@@ -29,15 +31,20 @@ def misreadings(net: Network, fork: Fork) -> list[Difference]:
 
 
 def able_forks(net: Network) -> list[Fork]:
-    """Those that have all of the network's layers. Their parsers and builds may still object."""
+    """Return the forks that compute all the layers. Their parsers and builds may still object."""
     return [fork for fork in FORKS.values() if not misreadings(net, fork)]
 
 
-def _pointwise(layer: Layer) -> bool:
-    return layer.kind == "convolutional" and layer["size"] == 1
+def _is_irregular_pointwise(layer: Layer) -> bool:
+    """Whether it is a 1×1 convolution with padding, or with only a vertical stride."""
+    if layer.kind != "convolutional" or layer["size"] != 1:
+        return False
+    strides_only_vertically = layer["stride_x"] == 1 and layer["stride_y"] > 1
+    return bool(layer["padding"] or strides_only_vertically)
 
 
 def _problems(net: Network, layer: Layer, fork: Fork) -> Iterator[tuple[str, str]]:
+    """Yield each key at fault, or "" for the whole layer, and what the fork does there."""
     kind = KINDS[layer.kind]
     if fork.name not in kind.forks:
         yield "", "cannot run this layer"
@@ -50,8 +57,7 @@ def _problems(net: Network, layer: Layer, fork: Fork) -> Iterator[tuple[str, str
         yield "activation", f"does not compute activation={activation}"
     elif fork.activates_by_kind and layer.kind not in _ONLY_ON.get(activation, KINDS):
         yield "activation", f"gives zeros for activation={activation} on this kind of layer"
-    odd = _pointwise(layer) and (layer["padding"] or layer["stride_x"] == 1 < layer["stride_y"])
-    if odd and not fork.unfolds_pointwise:
+    if _is_irregular_pointwise(layer) and not fork.unfolds_pointwise:
         yield "", "misreads a 1×1 kernel with padding, or with only a vertical stride"
     if layer.is_head and layer["classes"] != net.classes:
         yield "classes", "needs the same number of classes in every head"

@@ -14,23 +14,22 @@ _LONGEST_NAME = 1024
 
 
 def cfg_objections(net: Network, fork: Fork) -> list[Difference]:
-    """Each line at which `fork` stops, or which it reads otherwise than we do."""
+    """Return each line at which `fork` stops, or which it reads otherwise than we do."""
     starts = [layer.section.line for layer in net.layers]
     found = []
     for objection in objections(net, fork):
-        index = bisect_right(starts, objection.line) - 1
         place = f"{net.file}, line {objection.line}"
-        if index >= 0:
+        index = None
+        if objection.line >= starts[0]:  # or else it is in [net]
+            index = bisect_right(starts, objection.line) - 1
             place += f", {net.layers[index]}"
         message = f"{place}: {fork.title} {objection.what}."
-        found.append(
-            Difference(Cause.CFG_TEXT, index if index >= 0 else None, message, objection.fix)
-        )
+        found.append(Difference(Cause.CFG_TEXT, index, message, objection.fix))
     return found
 
 
 def names_objections(file: str, data: bytes, fork: Fork) -> list[Difference]:
-    """The first line of each kind at which `fork` stops, or gets other labels than we do."""
+    """Return where `fork` stops, or gets other labels than we do, once for each kind of fault."""
     found: dict[str, Difference] = {}
     for number, what, fix in _names_problems(data, fork.names_reader):
         message = f"{file}, line {number}: {fork.title} {what}."
@@ -39,19 +38,19 @@ def names_objections(file: str, data: bytes, fork: Fork) -> list[Difference]:
 
 
 def _names_problems(data: bytes, reader: NamesReader) -> Iterator[tuple[int, str, str]]:
-    """A line's number, what the fork does there, and the fix."""
+    """Yield each faulty line's number, what the fork does there, and the fix."""
     if data.startswith(codecs.BOM_UTF8) and reader.keeps_bom:
         what = "takes the byte order mark for part of the first name"
         yield 1, what, "Save the file as UTF-8 without a BOM."
     lines = data.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").split(b"\n")
     names = [line.decode(errors="replace").strip() for line in lines]
-    last = max((number for number, name in enumerate(names, 1) if name), default=0)
+    last_named = max((number for number, name in enumerate(names, 1) if name), default=0)
     use_lf = "Save the file with Unix (LF) line ends."
     for number, (line, name) in enumerate(zip(lines, names, strict=True), 1):
         if not name:
             if reader.counts_lines:
                 yield number, "counts this empty line as a class, and stops", "Remove the line."
-            elif number < last:
+            elif number < last_named:
                 what = "takes this empty line for a name, which shifts every later label"
                 yield number, what, "Remove the line."
             continue

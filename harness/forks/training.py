@@ -12,13 +12,13 @@ _NEVER_CLEARED = ("route", "avgpool", "upsample", "scale_channels", "sam", "conn
 
 
 def can_train(net: Network, fork: Fork) -> bool:
-    """For a fork whose command line runs the network."""
+    """Whether a fork whose command line runs the network can also train it."""
     _, height, width = net.shape
     return bool(net.heads) or height == width or not fork.trains_square_classifiers
 
 
 def overwritten_gradients(net: Network) -> list[int]:
-    """The 1×1 convolutions whose input a later layer reads too.
+    """Return the 1×1 convolutions whose input a later layer reads too.
 
     The original sets that input's gradient where it should add to it, so the later layer's is lost.
     """
@@ -33,6 +33,7 @@ def overwritten_gradients(net: Network) -> list[int]:
 
 
 def training_caveats(net: Network, forks: Sequence[Fork]) -> Iterator[str]:
+    """Yield a warning for each fault that training this network in `forks` would meet."""
     overwriting = overwritten_gradients(net)
     for fork in forks:
         if fork.pointwise_overwrites_gradient and overwriting:
@@ -41,7 +42,8 @@ def training_caveats(net: Network, forks: Sequence[Fork]) -> Iterator[str]:
                 "beside them. `export --for-training` writes a cfg that keeps it."
             )
     titles = " and ".join(fork.title for fork in forks if fork.cpu_trains_by_kind)
-    kinds = [f"[{kind}]" for kind in _NEVER_CLEARED if any(x.kind == kind for x in net.layers)]
+    present = {layer.kind for layer in net.layers}
+    kinds = [f"[{kind}]" for kind in _NEVER_CLEARED if kind in present]
     if titles and kinds:
         frozen = ", and [connected] never learns" if "[connected]" in kinds else ""
         yield (

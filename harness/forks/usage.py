@@ -22,6 +22,8 @@ _MOST_NAMES_COMPARED = 2000  # each is looked for in every other
 
 @dataclass(frozen=True)
 class Usage:
+    """The files that darknet's commands are given for one network."""
+
     net: Network
     weights: Path
     data: DataFile
@@ -29,8 +31,10 @@ class Usage:
     for_training: bool
 
     def notes(self, forks: Sequence[Fork]) -> list[str]:
-        """For the `forks` that run the files. A command is a note of its own."""
-        darknets = [x for x in forks if x.name in DARKNETS and not x.command_line(self.net)]
+        """Return sentences and commands for the `forks` that run the files, each as a note."""
+        darknets = [
+            fork for fork in forks if fork.name in DARKNETS and not fork.command_line(self.net)
+        ]
         if not darknets:
             return ["No darknet's command line runs or trains this network, so none is given."]
         notes = []
@@ -48,18 +52,21 @@ class Usage:
         return notes
 
     def _running(self, forks: list[Fork], image: Path) -> Iterator[str]:
+        """Yield a sentence, and the command that runs the network on `image`."""
         picture = self._argument(image)
+        sentence = f"This runs it in {_titles(forks)}."
         if self.net.heads:
-            glyphs = " The original needs its folder data/labels where it runs."
-            needs_glyphs = any(fork.stops_without_glyphs for fork in forks)
-            yield f"This runs it in {_titles(forks)}.{glyphs if needs_glyphs else ''}"
+            if any(fork.stops_without_glyphs for fork in forks):
+                sentence += " The original needs its folder data/labels where it runs."
+            yield sentence
             # The original opens a window unless it has -out, and the others unless -dont_show.
             yield self._command("test", picture, "-out", "predictions", "-dont_show")
         else:
-            yield f"This runs it in {_titles(forks)}."
+            yield sentence
             yield self._command("predict", picture)
 
     def _training(self, forks: list[Fork]) -> Iterator[str]:
+        """Yield what to know before training, and then the command that trains the network."""
         able = [fork for fork in forks if can_train(self.net, fork)]
         if len(able) < len(forks):
             unable = _titles([fork for fork in forks if fork not in able])
@@ -81,6 +88,10 @@ class Usage:
         yield self._command("train", "-dont_show", first=backup)
 
     def _command(self, action: str, *more: str, first: Sequence[str] = ()) -> str:
+        """Return a shell line for `darknet ...
+
+        action`, after the command `first` if there is one.
+        """
         files = map(self._argument, (self.data.path, Path(self.net.file), self.weights))
         kind = "detector" if self.net.heads else "classifier"
         steps = [first, ["darknet", kind, action, *files, *more]]
@@ -103,7 +114,11 @@ def with_usage(
     images: Sequence[Path] = (),
     is_complete: bool = True,
 ) -> tuple[Bundle, Usage | None]:
-    """Add the .data file, if darknet has commands for such a network."""
+    """Add the .data file to the bundle, if darknet has commands for such a network.
+
+    The commands run it on the first of `images` that every build decodes, or on a sample. Weights
+    that are not `is_complete` are only a start for training, and get no command that runs them.
+    """
     is_classifier = gives_vector(net) and (gives_probabilities(net) or has_loss(net))
     if not net.heads and not is_classifier:
         return bundle, None
@@ -115,7 +130,7 @@ def with_usage(
 
 
 def as_argument(path: StrPath) -> str:
-    """A path that no program takes for an option."""
+    """Return the path in a form that no program takes for an option."""
     text = os.fspath(path)
     return os.path.join(os.curdir, text) if text.startswith("-") else text
 
@@ -125,10 +140,14 @@ def _titles(forks: Sequence[Fork]) -> str:
 
 
 def _nested_names(labels: list[str]) -> Iterator[str]:
-    """data.c:fill_truth gives an image every class whose name is anywhere in its path."""
+    """Warn of the first name that is part of another.
+
+    data.c:fill_truth gives an image every class whose name is anywhere in its path.
+    """
     names = labels[:_MOST_NAMES_COMPARED]
     for number, name in enumerate(names):
-        others = (x for position, x in enumerate(names) if position != number and name in x)
-        if other := next(others, None):
-            yield f"Rename {name!r} before training: darknet would find it in {other!r} too."
+        others = names[:number] + names[number + 1 :]
+        containing = (other for other in others if name in other)
+        if first := next(containing, None):
+            yield f"Rename {name!r} before training: darknet would find it in {first!r} too."
             return

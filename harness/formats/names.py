@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.causes import Cause, Difference
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
-from harness.files import StrPath, existing
+from harness.files import StrPath, read_utf8
 from harness.formats.network import Network
 
 MAX_BYTES = 16 << 20
@@ -36,10 +36,7 @@ def read_names(path: StrPath, count: int | None = None) -> list[str]:
 
 def _by_line(path: StrPath, count: int | None) -> dict[int, str]:
     """Return the names by their line numbers. Empty lines are left out."""
-    try:
-        text = existing(path, "a names file", MAX_BYTES).read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+    text = read_utf8(path, "a names file", MAX_BYTES)
     if "\0" in text:
         raise BadInput(f"{path}: expected text, found binary data or UTF-16. Save it as UTF-8.")
     lines = enumerate(text.split("\n"), 1)

@@ -12,11 +12,12 @@ from harness.images import pictures
 from harness.images.tiff import lzw_samples
 
 MAX_VALUES = 600_000_000  # 200 megapixels in colour
+_RGB = 3  # channels
 _RGBA = 4
 
 
-def decode(path: Path, channels: int = 3) -> np.ndarray:
-    """Height × width × channels: uint8 RGB for a picture, and raw values for an array.
+def decode(path: Path, channels: int = _RGB) -> np.ndarray:
+    """Return height × width × channels: uint8 RGB for a picture, and the values of an array.
 
     `channels` is what the network takes, which decides whether a fourth band is data or alpha.
     """
@@ -27,7 +28,7 @@ def decode(path: Path, channels: int = 3) -> np.ndarray:
         if is_tiff and (bands := _bands(path, channels)) is not None:
             return from_array(path, bands)
         with pictures.opened(path) as picture:
-            _check_size(path, (*picture.size, 3))
+            _check_size(path, (*picture.size, _RGB))
             return pictures.upright_rgb(picture)
     except BadInput:
         raise
@@ -41,7 +42,7 @@ def _check_size(path: StrPath, shape: tuple[int, ...]) -> None:
 
 
 def _bands(path: Path, channels: int) -> np.ndarray | None:
-    """A TIFF's values, unless it is an ordinary grey or colour picture."""
+    """Return a TIFF's values, or None if it is an ordinary grey or colour picture."""
     import tifffile
 
     with tifffile.TiffFile(path) as file:
@@ -49,7 +50,7 @@ def _bands(path: Path, channels: int) -> np.ndarray | None:
         _check_size(path, series.shape)
         page = series.keyframe
         is_rgba = page.photometric == tifffile.PHOTOMETRIC.RGB and series.shape[2:] == (_RGBA,)
-        is_picture = series.shape[2:] in ((), (3,)) or (is_rgba and channels != _RGBA)
+        is_picture = series.shape[2:] in ((), (_RGB,)) or (is_rgba and channels != _RGBA)
         if is_picture and series.dtype.kind == "u" and series.dtype.itemsize <= 2:
             return None
         if is_rgba and page.compression == tifffile.COMPRESSION.LZW:  # as OpenCV saves four bands
@@ -58,7 +59,11 @@ def _bands(path: Path, channels: int) -> np.ndarray | None:
 
 
 def from_array(path: StrPath, array: np.ndarray) -> np.ndarray:
-    """As `decode`. `path` names the array in an error."""
+    """Return an array of pixels as `decode` would. `path` names it in an error.
+
+    The channels come last. Bytes stay bytes, and other integers are divided by their type's
+    maximum.
+    """
     _check_size(path, array.shape)
     if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "uif":
         raise BadInput(
@@ -70,23 +75,24 @@ def from_array(path: StrPath, array: np.ndarray) -> np.ndarray:
         array = array.transpose(1, 2, 0)
     if array.dtype == np.uint8:
         return np.ascontiguousarray(array)
-    top = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1
-    values = np.ascontiguousarray(array, np.float32) / np.float32(top)
+    full_scale = np.iinfo(array.dtype).max if array.dtype.kind in "ui" else 1
+    values = np.ascontiguousarray(array, np.float32) / np.float32(full_scale)
     if not np.isfinite(values).all():
         raise BadInput(f"{path}: expected finite values, found NaN or infinity. Fill them in.")
     return values
 
 
 def preview(path: Path, longest: int) -> np.ndarray:
-    """An RGB picture to draw on."""
+    """Return an RGB picture to draw on, whose longer side has `longest` pixels."""
     return as_picture(decode(path), longest)
 
 
 def as_picture(pixels: np.ndarray, longest: int) -> np.ndarray:
     """As `preview`, for an image that is decoded."""
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
+    pixels = pixels[..., :_RGB] if pixels.shape[2] >= _RGB else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
         pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)
     ratio = longest / max(pixels.shape[:2])
-    width, height = (max(1, round(side * ratio)) for side in pixels.shape[1::-1])
+    height = max(1, round(pixels.shape[0] * ratio))
+    width = max(1, round(pixels.shape[1] * ratio))
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))

@@ -19,7 +19,10 @@ def as_paths(paths: Sequence[StrPath] | StrPath) -> tuple[Path, ...]:
 
 
 def find_images(paths: Sequence[StrPath] | StrPath) -> list[Path]:
-    """Files as given, and the images in folders and lists. With no paths, the photographs."""
+    """Return the given files, and the images in folders and lists.
+
+    With no paths, return the photographs that ship with the package.
+    """
     found = []
     for path in as_paths(paths) or [shipped("images/photos")]:
         if os.path.isdir(path):
@@ -40,7 +43,7 @@ def holds_images(folder: Path) -> bool:
 
 
 def images_below(folder: Path) -> list[Path]:
-    """In its subfolders too."""
+    """Return the images in a folder and all its subfolders."""
     return _images_among(folder.rglob("*"), folder)
 
 
@@ -52,7 +55,7 @@ def _images_among(paths: Iterable[Path], folder: Path) -> list[Path]:
 
 
 def locate(name: str, file: Path) -> Path | None:
-    """The file that `file` means by `name`.
+    """Find the file that a list or a .data `file` means by `name`.
 
     Darknet takes it from its working folder, which is usually that of `file` or the one above.
     """
@@ -68,7 +71,7 @@ def locate(name: str, file: Path) -> Path | None:
 
 
 def _in_list(file: Path) -> list[Path]:
-    """One path a line."""
+    """Return the images that a text file lists, one path a line."""
     text = existing(file, "a list of images", MAX_LIST_BYTES).read_text(
         "utf-8-sig", "surrogateescape"
     )

@@ -1,4 +1,4 @@
-"""Darknet's activations. Mirrors activations.h."""
+"""Darknet's activations. The formulas and their constants are those of activations.h and .c."""
 
 from collections.abc import Callable
 
@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+_SUM_EPS = 1e-4  # activate_array_normalize_channels starts its sum from this
+
 
 def _stair(x: Tensor) -> Tensor:
-    n = x.floor()
-    return (x / 2).floor() + (x - n) * (n % 2)
+    whole = x.floor()
+    return (x / 2).floor() + (x - whole) * (whole % 2)
 
 
 def _shares(x: Tensor) -> Tensor:
-    return x / (1e-4 + x.sum(1, keepdim=True))
+    """Return each channel's share of the sum over the channels."""
+    return x / (_SUM_EPS + x.sum(1, keepdim=True))
 
 
 ACTIVATE: dict[str, Callable[[Tensor], Tensor]] = {

@@ -23,6 +23,7 @@ KEYS = {
     **{ours: f"bn.{theirs}" for theirs, ours in NORM_TENSORS.items()},
     "mix": "mix",
 }
+_DEFAULT_DROPOUT = 0.5  # parser.c:parse_dropout
 
 
 class Local(nn.Module):
@@ -33,30 +34,45 @@ class Local(nn.Module):
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
-        self.window = layer["size"], 1, layer["pad"], layer["stride"]
+        dilation = 1
+        self.window = (
+            layer["size"],
+            dilation,
+            layer["pad"],
+            layer["stride"],
+        )  # as F.unfold takes it
 
     def forward(self, x: Tensor) -> Tensor:
-        y = torch.einsum("bkl,lnk->bnl", F.unfold(x, *self.window), self.weight.flatten(2))
+        windows = F.unfold(x, *self.window)
+        # The axes are b: batch, k: value in a window, l: position, and n: filter.
+        y = torch.einsum("bkl,lnk->bnl", windows, self.weight.flatten(2))
         return y.reshape(-1, *self.bias.shape) + self.bias
 
 
 def _kernel_module(layer: Layer, bias: bool) -> nn.Module:
+    """Return the module that applies the layer's kernel. Its tensors are yet to be set."""
     if layer.kind == "local":
         return Local(layer)
     if layer.kind == "connected":
         outputs, inputs = layer.arrays["kernel"]
-        return nn.Linear(inputs, outputs, bias, "meta")
+        return nn.Linear(inputs, outputs, bias, device="meta")
     return nn.Conv2d(
-        layer.inputs[0][0],
-        layer["filters"],
-        layer["size"],
-        (layer["stride_y"], layer["stride_x"]),
-        layer["padding"] * layer["dilation"],
-        layer["dilation"],
-        layer["groups"],
-        bias,
+        in_channels=layer.inputs[0][0],
+        out_channels=layer["filters"],
+        kernel_size=layer["size"],
+        stride=(layer["stride_y"], layer["stride_x"]),
+        padding=layer["padding"] * layer["dilation"],
+        dilation=layer["dilation"],
+        groups=layer["groups"],
+        bias=bias,
         device="meta",
     )
+
+
+def _set_tensor(module: nn.Module, key: str, tensor: Tensor) -> None:
+    """Make `tensor` itself, not a copy, the module's tensor under a key such as `bn.weight`."""
+    owner, _, attribute = key.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, tensor)
 
 
 class Block(nn.Module):
@@ -73,40 +89,44 @@ class Block(nn.Module):
         if params.normalised:
             self.bn = nn.BatchNorm2d(layer.shape[0], params.eps)
         for name, array in params.arrays.items():
-            owner, _, attribute = KEYS[name].rpartition(".")
             tensor = torch.from_numpy(array)
-            value = tensor if name in ("mean", "variance") else nn.Parameter(tensor)
-            setattr(self.get_submodule(owner), attribute, value)
+            is_buffer = name in ("mean", "variance")
+            _set_tensor(self, KEYS[name], tensor if is_buffer else nn.Parameter(tensor))
 
-    def linear(self, *xs: Tensor) -> Tensor:
-        """The output before the batch norm and the activation."""
+    def linear(self, *inputs: Tensor) -> Tensor:
+        """Return the output before the batch norm and the activation."""
         if self.conv is None:
             extra = {"mix": self.mix} if "mix" in self.layer.arrays else {}
-            return OPERATIONS[self.layer.kind](self.layer, *xs, **extra)
-        connected = self.layer.kind == "connected"
-        y: Tensor = self.conv(xs[0].flatten(1))[:, :, None, None] if connected else self.conv(xs[0])
-        return y
+            return OPERATIONS[self.layer.kind](self.layer, *inputs, **extra)
+        if self.layer.kind == "connected":
+            return self.conv(inputs[0].flatten(1))[:, :, None, None]
+        return self.conv(inputs[0])
 
     def activate(self, x: Tensor) -> Tensor:
         return ACTIVATE[self.layer.options.get("activation", "linear")](x)
 
-    def forward(self, *xs: Tensor, observe: Observer | None = None) -> Tensor:
-        x = self.linear(*xs)
+    def forward(self, *inputs: Tensor, observe: Observer | None = None) -> Tensor:
+        x = self.linear(*inputs)
         if self.layer.kind == "dropout" and self.training:
-            x = F.dropout(x, float(self.layer.section.values.get("probability", 0.5)))
-        x = self.bn(x) if self.bn else x
+            probability = self.layer.section.values.get("probability", _DEFAULT_DROPOUT)
+            x = F.dropout(x, float(probability))
+        if self.bn:
+            x = self.bn(x)
         if observe:
             observe(self.layer, x)
         return self.activate(x)
 
 
 class Darknet(nn.Module):
-    """Takes RGB in 0..1. A detector returns each head's raw input, any other its output or outputs.
+    """A darknet network as a PyTorch module, which takes RGB in 0..1.
+
+    A detector returns a list with each head's raw input. Any other network returns its output, or
+    a list if it has several.
 
     Attributes:
         layers: A module for each section after [net]. Any module may be put in the place of one.
         names: The classes' names. Empty if they are not known.
-        files: Those that it was read from.
+        files: The files that it was read from.
     """
 
     def __init__(self, net: Network, params: Mapping[int, Params]) -> None:
@@ -119,9 +139,8 @@ class Darknet(nn.Module):
             owner = layer.options.get("owner", layer.index)
             block = Block(layer, params.get(owner))
             if owner != layer.index:  # share_index: the same tensors, with its own stride
-                for name, tensor in self.layers[owner].named_parameters():
-                    module, _, attribute = name.rpartition(".")
-                    setattr(block.get_submodule(module), attribute, tensor)
+                for key, tensor in self.layers[owner].named_parameters():
+                    _set_tensor(block, key, tensor)
             self.layers.append(block)
         self.eval()
 
@@ -137,7 +156,7 @@ class Darknet(nn.Module):
         return [Decoding.of(self.net, head).anchors for head in anchored]
 
     def outputs(self, x: Tensor, observe: Observer | None = None) -> Iterator[tuple[Layer, Tensor]]:
-        """Each layer's output in turn, holding only those that are still needed."""
+        """Yield each layer with its output in turn, holding only those that are still needed."""
         if len(self.layers) != len(self.net.layers):
             raise BadInput(
                 f"Expected a module for each of the {len(self.net.layers)} layers of "
@@ -146,15 +165,19 @@ class Darknet(nn.Module):
             )
         held = {IMAGE: x}
         for layer, part in zip(self.net.layers, self.layers, strict=True):
-            inputs = [held[i] for i in layer.sources]
+            inputs = [held[index] for index in layer.sources]
             held[layer.index] = part(*inputs, observe=observe) if observe else part(*inputs)
             yield layer, held[layer.index]
-            for i in self.net.spent(layer):
-                del held[i]
+            for index in self.net.spent(layer):
+                del held[index]
 
     def forward(self, x: Tensor) -> list[Tensor] | Tensor:
-        wanted = [head.sources[0] for head in self.net.heads] or [x.index for x in self.net.outputs]
-        found = [y for layer, y in self.outputs(x) if layer.index in wanted]
+        if self.net.heads:
+            wanted = [head.sources[0] for head in self.net.heads]
+        else:
+            wanted = [layer.index for layer in self.net.outputs]
+        found = [output for layer, output in self.outputs(x) if layer.index in wanted]
         if self.net.heads or len(found) > 1:
             return found
-        return found[0].flatten(1) if self.net.output.shape[1:] == (1, 1) else found[0]
+        is_vector = self.net.output.shape[1:] == (1, 1)
+        return found[0].flatten(1) if is_vector else found[0]

@@ -2,23 +2,44 @@
 
 from torch import Tensor, nn
 
-from harness.formats import cfg, shapes
+from harness.formats import cfg
+from harness.formats.head_layout import layout_of
 from harness.formats.layer import IMAGE, Layer, dims
 from harness.formats.network import Network, parse_network
 from harness.formats.params import DARKNET_EPS, KERNEL_TENSORS, Params
 from harness.reference.module import KEYS, Block, Darknet
 
 USE_EXPORT = "Write it with harness.export, which makes a new cfg."
+_BARE_KERNEL_KEYS = {
+    name: key for key, name in KERNEL_TENSORS.items()
+}  # for a part that is no Block
 
 
 def kernel_of(part: nn.Module) -> nn.Module | None:
-    """The convolution or linear layer of one of `Darknet.layers`, which may be that by itself."""
+    """Return the convolution or linear layer in one of `Darknet.layers`, or None.
+
+    The part may be a Block, or such a module by itself.
+    """
     inner = part.conv if isinstance(part, Block) else part
     return inner if isinstance(inner, nn.Conv2d | nn.Linear) else None
 
 
 def fitted_network(module: Darknet) -> Network:
-    """The module's cfg with the channels, filters and classes that its tensors have now."""
+    """Return the module's cfg with the channels, filters and classes that its tensors have now."""
+    net = module.net
+    changes = []
+    for index, sizes in _current_sizes(module).items():
+        layer = net.layers[index]
+        changed = {key: size for key, size in sizes.items() if size != layer[key]}
+        changes.append((layer.section, changed))
+    channels = _input_channels(module)
+    if channels != net.shape[0]:
+        changes.append((net.section, {"channels": channels}))
+    return parse_network(cfg.edit(net.text, changes), net.file)
+
+
+def _current_sizes(module: Darknet) -> dict[int, dict[str, int]]:
+    """Return, by layer, the values that its tensors imply for the cfg's keys."""
     net = module.net
     sizes: dict[int, dict[str, int]] = {}
     for layer, part in zip(net.layers, module.layers, strict=False):
@@ -30,19 +51,17 @@ def fitted_network(module: Darknet) -> Network:
     for head in net.heads:
         filters = sizes.get(head.sources[0], {}).get("filters")
         if filters and "mask" in head.options:
-            box_entries = shapes.entries(head) - head["classes"]
-            sizes[head.index] = {"classes": filters // len(head["mask"]) - box_entries}
-    changes = []
-    for index, own in sizes.items():
-        layer = net.layers[index]
-        changes.append((layer.section, {key: n for key, n in own.items() if n != layer[key]}))
-    if (channels := _input_channels(module)) != net.shape[0]:
-        changes.append((net.section, {"channels": channels}))
-    return parse_network(cfg.edit(net.text, changes), net.file)
+            classes = layout_of(head).class_count(filters, len(head["mask"]))
+            sizes[head.index] = {"classes": classes}
+    return sizes
 
 
 def _input_channels(module: Darknet) -> int:
-    """Layers before the first convolution take any number, so they all scale alike."""
+    """Return the number of channels that the module takes now.
+
+    Layers before the first convolution take any number, so the image's change in proportion to that
+    convolution's.
+    """
     net = module.net
     first = net.weighted[0] if net.weighted else net.readers[IMAGE][0]
     kernel = kernel_of(module.layers[first.index])
@@ -52,13 +71,14 @@ def _input_channels(module: Darknet) -> int:
 
 
 def current_params(module: Darknet, net: Network) -> dict[int, Params]:
-    """For a module in float32 on the CPU. The arrays share its memory."""
+    """Return the arrays of a module in float32 on the CPU. They share its memory."""
     return {layer.index: _params(layer, module.layers[layer.index]) for layer in net.weighted}
 
 
 def _params(layer: Layer, part: nn.Module) -> Params:
+    """Return the arrays of one of `Darknet.layers`. Refuse any that its section cannot hold."""
     state: dict[str, Tensor] = part.state_dict()
-    keys = KEYS if isinstance(part, Block) else {ours: key for key, ours in KERNEL_TENSORS.items()}
+    keys = KEYS if isinstance(part, Block) else _BARE_KERNEL_KEYS
     arrays = {name: state[key].contiguous().numpy() for name, key in keys.items() if key in state}
     for name, shape in layer.arrays.items():
         if name == "bias" and name not in arrays:  # zeros are written
@@ -75,4 +95,5 @@ def _params(layer: Layer, part: nn.Module) -> Params:
         "",
         f"layers[{layer.index}] has a batch norm, and this section has none. {USE_EXPORT}",
     )
-    return Params(arrays, getattr(getattr(part, "bn", None), "eps", DARKNET_EPS))
+    norm = getattr(part, "bn", None)
+    return Params(arrays, getattr(norm, "eps", DARKNET_EPS))

@@ -1,10 +1,11 @@
-"""A two-headed YOLO for circles, squares and triangles, written by hand as a user would."""
+"""A two-headed YOLO for circles, squares and triangles, written as a user would write it."""
 
 import torch
 from torch import Tensor, nn
 
 
 def block(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    """Return darknet's usual layer: a convolution, a batch norm and its `leaky` activation."""
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
         nn.BatchNorm2d(outputs),
@@ -13,7 +14,7 @@ def block(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
 
 
 class ShapesYolo(nn.Module):
-    """Returns the raw heads, coarsest first."""
+    """The detector. It returns the raw heads, coarsest first."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Each fork's cfg parser, as far as it can part from ours."""
+"""Each fork's cfg parser, wherever it can differ from ours."""

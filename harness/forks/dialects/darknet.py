@@ -21,7 +21,7 @@ _INT_MAX = 2**31 - 1
 
 
 def _read_original_line(line: str, number: int) -> Header | Entry | None:
-    """Only a whole line can be a comment. A CR is a character like any other."""
+    """Read a line as read_cfg does: only a whole line is a comment, and a CR is not special."""
     line = re.sub("[ \t]", "", line)
     if not line or line[0] in "#;":
         return None
@@ -40,6 +40,7 @@ def _read_list(text: str, kind: type) -> tuple[Any, ...]:
 
 
 def _count(text: str) -> int:
+    """Return how many entries darknet finds in a list. It counts the commas."""
     return text.count(",") + 1
 
 
@@ -48,12 +49,15 @@ def _count_before_comment(text: str) -> int:
 
 
 def _batch_has_room(reading: Reading) -> Iterator[Objection]:
-    """The original sizes its buffers for training, and only then sets the batch to 1."""
-    subdivisions = reading.whole("subdivisions", 1)
+    """Object to a batch for which the original would allocate nothing, or overflow an int.
+
+    It sizes its buffers for training, and only then sets the batch to 1.
+    """
+    subdivisions = reading.integer("subdivisions", 1)
     if reading.kind != "net" or not subdivisions:
         return
-    batch = reading.whole("batch", 1)
-    time_steps = reading.whole("time_steps", 1)
+    batch = reading.integer("batch", 1)
+    time_steps = reading.integer("time_steps", 1)
     images = int(batch / subdivisions) * time_steps
     largest = max(math.prod(layer.shape) for layer in reading.net.layers)
     if 0 < images * largest <= _INT_MAX:
@@ -71,20 +75,23 @@ def _batch_has_room(reading: Reading) -> Iterator[Objection]:
 
 
 def _one_scale_a_step(count: rules.Count, policies: tuple[str, ...], *keys: str) -> Rule:
-    """Each of `keys` is read once for every step, past its end if need be."""
+    """Return a rule that each of `keys` has an entry for every step, under these `policies`.
+
+    The parser reads one for every step, past the end of the list if need be.
+    """
 
     def rule(reading: Reading) -> Iterator[Objection]:
         if reading.kind != "net" or reading.text("policy") not in policies:
             return
         steps = count(reading.text("steps"))
-        meant = reading.section.values.get("steps", "")
+        meant = reading.section.values.get("steps", "").rstrip(",")
         for key in keys:
             found = _count(reading.text(key))
             if key not in reading.entries or found >= steps:
                 continue
             what = f"finds {steps} steps but {found} {key}, and crashes"
-            if found >= _count(meant.rstrip(",")):  # the rest is a comment, or a last comma
-                yield reading.write("steps", meant.rstrip(","), what)
+            if found >= _count(meant):  # the rest is a comment, or a last comma
+                yield reading.write("steps", meant, what)
             else:
                 yield reading.remove("policy", what, f"Give {steps} {key}, or remove the line.")
 
@@ -92,11 +99,11 @@ def _one_scale_a_step(count: rules.Count, policies: tuple[str, ...], *keys: str)
 
 
 ORIGINAL = Dialect(
-    _read_original_line,
-    leading_number,
-    _read_list,
-    Repeats.FIRST_WINS,
-    (
+    read_line=_read_original_line,
+    read_number=leading_number,
+    read_list=_read_list,
+    repeats=Repeats.FIRST_WINS,
+    rules=(
         *rules.SHARED,
         _batch_has_room,
         _one_scale_a_step(_count, ("steps",), "scales"),
@@ -105,11 +112,11 @@ ORIGINAL = Dialect(
     keeps_cr=True,
 )
 ALEXEYAB = Dialect(
-    _read_alexeyab_line,
-    leading_number,
-    _read_list,
-    Repeats.FIRST_WINS,
-    (
+    read_line=_read_alexeyab_line,
+    read_number=leading_number,
+    read_list=_read_list,
+    repeats=Repeats.FIRST_WINS,
+    rules=(
         *rules.SHARED,
         _one_scale_a_step(_count_before_comment, ("steps", "sgdr"), "scales", "seq_scales"),
         rules.contrastive_has_a_batch,

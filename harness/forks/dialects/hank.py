@@ -19,7 +19,7 @@ from harness.formats.kinds import matters
 from harness.formats.options import nearest
 
 _BLANKS = " \t\r"
-_LARGEST = 3e38  # that a float32 holds
+_LARGEST = 3e38  # just below the largest float32
 _NUMBER = re.compile(r"-?\.?[0-9][-.0-9]*")  # no exponent and no plus sign
 
 _POOL = "stride stride_x stride_y size padding"
@@ -70,6 +70,7 @@ _POLICIES = {
     "sigmoid": "gamma step",
 }
 _LOSSES = ("iou", "giou", "mse", "diou", "ciou")
+# It takes any key that is in none of the next three tables for a single number.
 _CHOICES = {
     "policy": tuple(_POLICIES),
     "iou_loss": _LOSSES,
@@ -104,7 +105,7 @@ def _read_number(text: str, kind: type) -> int | float | None:
 
 
 def _read_list(text: str, kind: type) -> tuple[Any, ...]:
-    """Whatever cannot be part of a number separates two."""
+    """Read a list of numbers. Whatever cannot be part of a number separates two."""
     runs = re.findall("[-0-9]+" if kind is int else "[-.0-9]+", text)
     numbers = []
     for run in runs:
@@ -115,14 +116,16 @@ def _read_list(text: str, kind: type) -> tuple[Any, ...]:
 
 
 def _known_keys(reading: Reading) -> list[str]:
+    """Return the keys that it reads in this section."""
     if reading.layer:
         return f"{_KEYS[reading.kind]} {_EVERY_LAYER}".split()
     for_policy = _POLICIES.get(reading.text("policy"), "")
-    for_adam = "B1 B2 eps" if reading.whole("adam", 0) else ""
+    for_adam = "B1 B2 eps" if reading.integer("adam", 0) else ""
     return f"{_KEYS['net']} {for_policy} {for_adam}".split()
 
 
 def _every_key_is_used(reading: Reading) -> Iterator[Objection]:
+    """Object to each key that it does not read here, and to each value that it cannot parse."""
     known = _known_keys(reading)
     policy = reading.text("policy") or "constant"
     if reading.kind == "net" and policy not in _POLICIES:
@@ -145,6 +148,7 @@ def _unknown_key(reading: Reading, key: str, known: list[str]) -> Objection:
 
 
 def _bad_value(reading: Reading, entry: Entry) -> Objection | None:
+    """Return the objection to a known key's value, if the parser stops at it."""
     key = entry.key
     meant = reading.section.values.get(key, "")  # without blanks or a comment
     what = f"stops at the value {entry.value[:40]!r} of {key}"
@@ -163,11 +167,11 @@ def _bad_value(reading: Reading, entry: Entry) -> Objection | None:
 
 
 DIALECT = Dialect(
-    _read_line,
-    _read_number,
-    _read_list,
-    Repeats.FATAL,
-    (
+    read_line=_read_line,
+    read_number=_read_number,
+    read_list=_read_list,
+    repeats=Repeats.FATAL,
+    rules=(
         _every_key_is_used,
         *rules.SHARED,
         rules.contrastive_has_a_batch,

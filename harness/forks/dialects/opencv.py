@@ -16,6 +16,7 @@ from harness.forks.dialect import (
 )
 from harness.formats.kinds import matters
 
+# Its defaults, where they are not darknet's. None means that it stops without the key.
 _DEFAULTS: dict[str, dict[str, object]] = {
     "convolutional": {"activation": "linear", "size": None, "filters": None},
     "connected": {"activation": "linear"},
@@ -31,6 +32,7 @@ _OWN_KEYS = {"shortcut": {"alpha": 1.0, "beta": 0.0}, "yolo": {"nms_threshold": 
 
 
 def _read_line(line: str, number: int) -> Header | Entry | None:
+    """Read a line as OpenCV does, which first drops every character outside ! to z."""
     line = re.sub("[^!-z]", "", line)
     if not line or line[0] in "#;":
         return None
@@ -63,7 +65,7 @@ def _no_keys_of_its_own(reading: Reading) -> Iterator[Objection]:
 
 
 def _one_thresh(reading: Reading) -> Iterator[Objection]:
-    """It gives no score below a head's thresh, so we must both see the same one."""
+    """Object to a thresh that only OpenCV sees, since it gives no score below that."""
     if not reading.layer or not reading.layer.is_head or "thresh" not in reading.entries:
         return
     if reading.line("thresh") != reading.section.lines.get("thresh"):
@@ -78,11 +80,12 @@ def _switches_are_one(reading: Reading) -> Iterator[Objection]:
 
 
 def _num_counts_the_anchors(reading: Reading) -> Iterator[Objection]:
+    """Object unless there are exactly `num` anchors."""
     head = reading.layer
     if not head or "anchors" not in head.options or "num" not in reading.entries:
         return
     found = len(_read_list(reading.text("anchors"), float))
-    num = reading.whole("num", 1)
+    num = reading.integer("num", 1)
     what = f"stops at {found} numbers in anchors for num={num}"
     if found > 2 * num:
         yield reading.write("anchors", head["anchors"], what)
@@ -91,11 +94,11 @@ def _num_counts_the_anchors(reading: Reading) -> Iterator[Objection]:
 
 
 DIALECT = Dialect(
-    _read_line,
-    leading_number,
-    _read_list,
-    Repeats.LAST_WINS,
-    (
+    read_line=_read_line,
+    read_number=leading_number,
+    read_list=_read_list,
+    repeats=Repeats.LAST_WINS,
+    rules=(
         _no_stray_activation,
         _no_keys_of_its_own,
         _one_thresh,

@@ -1,4 +1,7 @@
-"""Rules that the parsers of several darknets share."""
+"""Rules that the parsers of several darknets share.
+
+Each is named for what has to hold in a section, and yields an objection where it does not.
+"""
 
 import os
 import re
@@ -11,14 +14,14 @@ Count = Callable[[str], int]  # how many entries a fork finds in a list
 
 
 def no_zero_subdivisions(reading: Reading) -> Iterator[Objection]:
-    if reading.kind == "net" and reading.whole("subdivisions", 1) == 0:
+    if reading.kind == "net" and reading.integer("subdivisions", 1) == 0:
         yield reading.write("subdivisions", 1, "divides batch by 0 subdivisions, and crashes")
 
 
 def inputs_match_the_image(reading: Reading) -> Iterator[Objection]:
     channels, height, width = reading.net.shape
     values = channels * height * width
-    if reading.kind == "net" and reading.whole("inputs", values) != values:
+    if reading.kind == "net" and reading.integer("inputs", values) != values:
         yield reading.remove("inputs", f"takes inputs for the image's size, which is {values}")
 
 
@@ -30,13 +33,14 @@ def steps_are_given(reading: Reading) -> Iterator[Objection]:
 
 
 def contrastive_has_a_batch(reading: Reading) -> Iterator[Objection]:
-    if reading.kind != "net" or not reading.whole("contrastive", 0):
+    if reading.kind != "net" or not reading.integer("contrastive", 0):
         return
-    if reading.whole("batch", 1) < 2 * reading.whole("subdivisions", 1):
+    if reading.integer("batch", 1) < 2 * reading.integer("subdivisions", 1):
         yield reading.remove("contrastive", "stops at contrastive unless batch/subdivisions > 1")
 
 
 def map_exists(reading: Reading) -> Iterator[Objection]:
+    """The parser opens the file that a head's `map` names, though detection never uses it."""
     if reading.kind not in ("yolo", "Gaussian_yolo", "region") or "map" not in reading.entries:
         return
     name = reading.text("map")
@@ -46,10 +50,11 @@ def map_exists(reading: Reading) -> Iterator[Objection]:
 
 
 def embedding_layer_fits(reading: Reading) -> Iterator[Objection]:
+    """A head's embedding_layer must be an earlier convolution with equal filters per anchor."""
     head = reading.layer
     if not head or head.kind != "yolo" or "embedding_layer" not in reading.entries:
         return
-    index = reading.whole("embedding_layer", 0)
+    index = reading.integer("embedding_layer", 0)
     if index < 0:
         index += head.index
     filters = 0
@@ -61,6 +66,8 @@ def embedding_layer_fits(reading: Reading) -> Iterator[Objection]:
 
 
 def one_counter_a_class(count: Count) -> Rule:
+    """Return a rule that counters_per_class, if it is given, has an entry for each class."""
+
     def rule(reading: Reading) -> Iterator[Objection]:
         head = reading.layer
         if not head or head.kind not in ("yolo", "Gaussian_yolo"):
@@ -78,14 +85,14 @@ def one_counter_a_class(count: Count) -> Rule:
 
 
 def anchors_fit_their_buffer(count: Count) -> Rule:
-    """For a parser that stores every number it finds in room for `num` anchors."""
+    """Return a rule for a parser that stores every number it finds in room for `num` anchors."""
 
     def rule(reading: Reading) -> Iterator[Objection]:
         head = reading.layer
         if not head or "anchors" not in head.options:
             return
         found = count(reading.text("anchors"))
-        room = 2 * reading.whole("num", 1)
+        room = 2 * reading.integer("num", 1)
         if found > room:
             what = f"finds {found} entries in anchors, and writes them over room for {room}"
             yield reading.write("anchors", head["anchors"], what)

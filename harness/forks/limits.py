@@ -1,0 +1,145 @@
+"""What each fork cannot compute, beyond what the table of layer kinds says.
+
+The function named for a fork is its `Fork.limits`. It looks at one layer, and yields the key at
+fault (or "" for the whole layer) and the end of a sentence that starts with the fork's title.
+"""
+
+import math
+from collections.abc import Iterator
+
+from harness.formats.layer import IMAGE, Layer
+from harness.formats.network import Network
+
+Problems = Iterator[tuple[str, str]]
+_HANK_SIZE_STEP = 32  # its parser refuses a detector whose sides are not multiples of this
+
+
+def original(net: Network, layer: Layer) -> Problems:
+    if layer.kind == "shortcut" and len(layer.sources) > 2:
+        yield "from", "adds only the first layer in from"
+    if layer is net.layers[-1] and net.heads and not layer.is_head:
+        yield "", "takes the class count from the last layer, which is not a head"
+    yield from _local_workspace(net, layer)
+
+
+def alexeyab(net: Network, layer: Layer) -> Problems:
+    if layer.kind == "shortcut" and layer.arrays and layer["weights_normalization"] == "none":
+        yield "weights_type", "needs weights_normalization with weights_type"
+    yield from _newer_darknets(net, layer)
+
+
+def hank(net: Network, layer: Layer) -> Problems:
+    _, height, width = net.shape
+    has_odd_size = height % _HANK_SIZE_STEP or width % _HANK_SIZE_STEP
+    if layer is net.layers[-1] and layer.is_head and has_odd_size:
+        yield "", f"needs a width and height that are multiples of {_HANK_SIZE_STEP}"
+    yield from _newer_darknets(net, layer)
+
+
+def opencv(net: Network, layer: Layer) -> Problems:
+    input_layers = [net.layers[index] for index in layer.sources if index != IMAGE]
+    if layer.kind == "shortcut" and (len(layer.inputs) > 2 or _adds_other_sizes(layer)):
+        yield "from", "adds only two layers of one size"
+    reads_vector = any(earlier.kind == "connected" for earlier in input_layers)
+    if reads_vector and layer.kind not in ("connected", "dropout", "softmax", "cost"):
+        yield "", "cannot treat a connected layer's output as an image"
+    yield from _region_without_softmax(layer)
+    if layer.kind == "softmax" and layer.shape[1:] != (1, 1):
+        yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
+    if any(earlier.is_head for earlier in input_layers) and layer.kind != "cost":
+        yield "", "cannot treat a head's output, which it has decoded, as an image"
+    if layer.kind == "route" and layer["groups"] > 1 and len(layer.sources) > 1:
+        yield "groups", "takes a group only from a single layer"
+    if layer.kind == "crop" and not layer["noadjust"]:
+        yield "noadjust", "crops only with noadjust=1"
+    if layer.kind in ("crop", "connected") and _opencv_lost_the_size(net, layer):
+        yield "", "loses track of the map's size at the route or scale_channels before this layer"
+    if layer.kind == "connected":
+        yield from _opencv_connected(net, layer)
+    if _takes_opencvs_depthwise_path(layer) and _reads_one_row_or_column(layer):
+        yield "", "miscomputes a depthwise 3×3 kernel on a map of one row or column"
+
+
+def _newer_darknets(net: Network, layer: Layer) -> Problems:
+    """Yield the limits that hank-ai's darknet has inherited from AlexeyAB's."""
+    if layer.kind == "shortcut":
+        if _adds_other_sizes(layer):
+            yield "from", "cannot add layers of different sizes"
+        added = net.layers[layer.sources[1]]
+        if added.inputs[0] == layer.shape and added.shape[0] < layer.shape[0]:
+            yield "from", "reads past the end of the narrower layer"
+    yield from _region_without_softmax(layer)
+    if layer is net.layers[-1] and not any(map(_reads_an_image, net.layers)):
+        yield "", "crashes on a network in which no layer reads an image"
+    yield from _local_workspace(net, layer)
+
+
+def _adds_other_sizes(shortcut: Layer) -> bool:
+    return any(shape[1:] != shortcut.shape[1:] for shape in shortcut.inputs)
+
+
+def _reads_one_row_or_column(layer: Layer) -> bool:
+    _, height, width = layer.inputs[0]
+    return height == 1 or width == 1
+
+
+def _reads_an_image(layer: Layer) -> bool:
+    return layer.kind != "connected" and not _reads_one_row_or_column(layer)
+
+
+def _region_without_softmax(layer: Layer) -> Problems:
+    if layer.kind == "region" and not layer["softmax"]:
+        yield "softmax", "leaves class scores raw without softmax=1"
+
+
+def _local_workspace(net: Network, layer: Layer) -> Problems:
+    """A [local] layer unfolds its input into a workspace that is sized for the convolutions."""
+    if layer.kind != "local":
+        return
+    convolutions = [other for other in net.weighted if other.kind == "convolutional"]
+    workspace = max(map(_unfolded_size, convolutions), default=0)
+    if workspace < _unfolded_size(layer):
+        yield "", "overruns its workspace unless some convolution needs a larger one"
+
+
+def _unfolded_size(layer: Layer) -> int:
+    positions = math.prod(layer.shape[1:])
+    window = math.prod(layer.arrays["kernel"][-3:])
+    return positions * window
+
+
+def _takes_opencvs_depthwise_path(layer: Layer) -> bool:
+    """Whether OpenCV runs it with its special code for padded depthwise 3×3 kernels."""
+    if layer.kind != "convolutional":
+        return False
+    is_depthwise = 1 < layer["groups"] == layer.shape[0] == layer.inputs[0][0]
+    is_padded_3x3 = layer["size"] == 3 and layer["padding"] == 1
+    return bool(is_depthwise and is_padded_3x3 and layer["stride"] <= 2)
+
+
+def _opencv_lost_the_size(net: Network, layer: Layer) -> bool:
+    """Whether OpenCV's reader has a wrong height and width when it gets to this layer.
+
+    It carries the size from each section to the next, whatever a layer really reads.
+    """
+    for earlier in reversed(net.layers[1 : layer.index]):
+        if earlier.kind in ("avgpool", "connected"):  # these set the size anew
+            return False
+        changes_size = earlier.shape[1:] != net.layers[earlier.index - 1].shape[1:]
+        if earlier.kind in ("route", "scale_channels") and changes_size:
+            return True
+    return False
+
+
+def _opencv_connected(net: Network, layer: Layer) -> Problems:
+    """Yield the ways in which OpenCV's reader gets a [connected] layer wrong."""
+    if layer["batch_normalize"]:
+        yield "batch_normalize", "reads this layer's batch norm in a convolution's order"
+    if layer.index == 0:
+        return
+    _, height, width = layer.inputs[0]
+    if height == 1 and width > 1:
+        yield "", "miscounts the inputs from a map that is one row high"
+    readers = net.readers[layer.sources[0]]
+    if height > 1 and any(reader.kind == "route" for reader in readers):
+        yield "", "miscounts the channels of this layer's input when a route reads it too"
