@@ -20,13 +20,14 @@ TABLES = {"Detectors": DETECTORS, "Classifiers": CLASSIFIERS, "Segmentation": SE
 
 
 def written_rows() -> dict[str, str]:
-    """By family."""
+    """Return the rows that the page has now, by the name of their family."""
     generated = PAGE.read_text().partition(START)[2].partition(END)[0]
     rows = [line for line in generated.splitlines() if line.startswith("| ")]
     return {row.split("|")[1].strip(): row for row in rows}
 
 
 def page(rows: dict[str, str]) -> str:
+    """Return the page with these rows in its generated part, and the rest unchanged."""
     lines = []
     for title, families in TABLES.items():
         lines += [f"## {title}", "", HEADER, *(rows[family.name] for family in families), ""]
