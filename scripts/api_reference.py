@@ -6,6 +6,7 @@ characters, and they differ between versions of Python and NumPy.
 
 import ast
 import dataclasses
+import enum
 import inspect
 import re
 import textwrap
@@ -154,6 +155,9 @@ def class_blocks(name: str, kind: type) -> list[str]:
     outline = "\n    ".join([heading, *fields(kind)])
     # Not __doc__, which a dataclass without a docstring fills with its signature.
     description = markdown(ast.get_docstring(node))
+    if issubclass(kind, enum.Enum):
+        values = ", ".join(f"`{member.value}`" for member in kind)
+        return [description, f"This is an enum with the values {values}."]
     return [code_block(outline), description, "\n".join(members(kind))]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import harness
+from harness.facts import Basis
 from scripts import api_reference
 from tests.support.common import ROOT
 
@@ -73,3 +74,9 @@ def test_the_api_reference_shows_the_fields_of_an_exported_class(monkeypatch):
     assert "class Outcome\n    name: str | None\n```" in page
     assert r"| `name` | A text that goes on over two lines, and has a \| in it. |" in page
     assert "- `passed`: Whether all went well." in page
+
+
+def test_the_api_reference_lists_the_values_of_an_exported_enum(monkeypatch):
+    monkeypatch.setattr(harness, "Basis", Basis, raising=False)
+    monkeypatch.setattr(harness, "__all__", ["Basis"])
+    assert "the values `proven`, `labels`, `read`" in api_reference.page()
