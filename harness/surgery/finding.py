@@ -19,7 +19,8 @@ from harness.surgery.dataflow import (
     trace_training,
 )
 from harness.surgery.heads import Head, Heads, width_of
-from harness.tracing.heads.attributes import declared_anchors, declared_classes
+from harness.tracing.heads.anchor_attributes import declared_anchors
+from harness.tracing.heads.attributes import declared_classes
 from harness.tracing.heads.grids import FIRST_CLASS, raw_heads
 from harness.tracing.recording.model import Model
 from harness.tracing.recording.record import Trace, Value, ancestry, trace

@@ -25,6 +25,8 @@ class Heads:
 
 @dataclass
 class Ending:
+    """The values at which an export stops, and the [yolo] sections that read them."""
+
     ends: list[Value]
     heads: Heads | None = None  # None for a classifier or maps
     is_raw: bool = False  # the model goes on from these ends, and its user will have to
@@ -44,8 +46,8 @@ class Ending:
 
 
 @dataclass
-class Settled:
-    """An ending, and what it rests on."""
+class FoundEnding:
+    """An ending, with the evidence that it rests on and any notes for the user."""
 
     ending: Ending
     evidence: BoxEvidence | None = None
@@ -54,11 +56,12 @@ class Settled:
 
 
 def require_expressible(evidence: BoxEvidence, decodings: list[Decoding]) -> None:
+    """Refuse decodings that no [yolo] section can follow, even with layers before it."""
     if not all(map(is_expressible, evidence.heads, decodings)):
         fix = "For its softmax over classes, write a cfg with [region], and use `check`."
-        raise no_section(evidence, fix)
+        raise no_section_error(evidence, fix)
 
 
-def no_section(evidence: BoxEvidence, fix: str) -> BadInput:
+def no_section_error(evidence: BoxEvidence, fix: str) -> BadInput:
     place = evidence.trace.ops[-1].place()
     return BadInput(f"{place}: no [yolo] section decodes boxes as this model does. {fix}")

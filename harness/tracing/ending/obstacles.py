@@ -15,6 +15,7 @@ _NEAREST_YOLO = (
     "YOLOv10, YOLO11 and later and RT-DETR all have it. The nearest model that works is YOLOv8, "
     "or YOLOv9: train one of the same size on your data."
 )
+# For each of ATen's matrix products, the names of the two arguments that are multiplied.
 _MATRIX_FACTORS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
@@ -25,17 +26,20 @@ _MATRIX_FACTORS = {
 
 @dataclass(frozen=True)
 class _Obstacle:
-    is_it: Callable[[Op], bool]
+    """A kind of operation that darknet lacks, with the words and the advice for a refusal."""
+
+    matches: Callable[[Op], bool]
     what: str
     fix: str
 
 
 def _named(*names: str) -> Callable[[Op], bool]:
+    """Return a test for operations with any of these names."""
     return lambda op: op.name in names
 
 
 def _is_attention(op: Op) -> bool:
-    """One of torch's fused kernels, or a matrix product of two things that the image affects."""
+    """Whether it is torch's fused attention, or multiplies two matrices that the image affects."""
     if "attention" in op.name or op.name == "_transformer_encoder_layer_fwd":
         return True
     factors = _MATRIX_FACTORS.get(op.name)
@@ -48,9 +52,9 @@ _ATTENTION = _Obstacle(
     "The nearest models that work are convolutional: ResNet, RegNet or EfficientNet to classify, "
     "and YOLOv8 to detect.",
 )
-# What no use of ours can express. The first that a model has is the one that defines it: a
-# transformer has LayerNorm too, and ConvNeXt has GELU.
-_DESIGNS = (
+# Operations that darknet cannot compute in any form. The first that a model has is the one to name:
+# a transformer has LayerNorm too, and ConvNeXt has GELU.
+_ARCHITECTURES = (
     _ATTENTION,
     _Obstacle(
         _named("native_layer_norm"),
@@ -69,8 +73,8 @@ _DESIGNS = (
         "The nearest models that work have plain convolutions and one stage, such as YOLOv8.",
     ),
 )
-# These are met only where the handlers have found no way.
-_USES = (
+# Operations that can be exported in some forms. They are named only once lowering has failed.
+_UNSUPPORTED_FORMS = (
     _Obstacle(
         _named("gelu"),
         "exact GELU",
@@ -104,11 +108,12 @@ _USES = (
 
 def require_convolutional(trace: Trace) -> None:
     """Refuse a model for what it is built from, before its heads can give a lesser reason."""
-    body = ancestry([source for head in raw_heads(trace) for source in head.op.inputs])
-    ops = sorted({value.op for value in body}, key=lambda op: op.number)
-    for obstacle in _DESIGNS:
-        if op := next(filter(obstacle.is_it, ops), None):
-            raise _refusal(op, obstacle.what, _fix(obstacle, op))
+    head_inputs = [operand for head in raw_heads(trace) for operand in head.op.inputs]
+    ops = sorted({value.op for value in ancestry(head_inputs)}, key=lambda op: op.number)
+    for obstacle in _ARCHITECTURES:
+        for op in ops:
+            if obstacle.matches(op):
+                raise _refusal(op, obstacle.what, _fix(obstacle, op))
 
 
 def require_known(node: Node) -> None:
@@ -127,13 +132,14 @@ def require_known(node: Node) -> None:
             f"{op.place()}: darknet would need {needs} for {what}, and the limit is "
             f"{LARGEST_KERNEL:,}. {fix}"
         )
-    for obstacle in (*_DESIGNS, *_USES):
-        if obstacle.is_it(op):
+    for obstacle in (*_ARCHITECTURES, *_UNSUPPORTED_FORMS):
+        if obstacle.matches(op):
             raise _refusal(op, obstacle.what, _fix(obstacle, op))
     raise _refusal(op, what, fix)
 
 
 def _fix(obstacle: _Obstacle, op: Op) -> str:
+    """Return the obstacle's advice. For attention in an ultralytics model, it names older YOLOs."""
     is_a_new_yolo = obstacle is _ATTENTION and "ultralytics" in op.source
     return _NEAREST_YOLO if is_a_new_yolo else obstacle.fix
 

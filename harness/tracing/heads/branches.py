@@ -1,4 +1,7 @@
-"""Heads that a model computes in separate branches, for boxes, objectness and classes."""
+"""Heads that a model computes in separate branches, for boxes, objectness and classes.
+
+YOLOX has three convolutions on each grid, and YOLOv8 has two. Darknet wants one tensor a grid.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,12 +14,12 @@ from harness.errors import BadInput
 from harness.tracing.recording.record import Op, Value
 
 BOX_ENTRIES = 4  # x, y, width and height; or the distances to the left, top, right and bottom
-_FEWEST_BINS = 2
+_FEWEST_BINS = 2  # with one bin there is no distribution, and the branch is a plain box
 
 
 @dataclass(frozen=True)
 class Joining:
-    """One reading of the branches on a grid. Each branch holds its anchors in turn."""
+    """One way to join the branches on a grid into a head. Each holds its anchors in turn."""
 
     order: tuple[int, ...]  # of the branches for boxes, objectness (if there is one) and classes
     anchors: int
@@ -31,6 +34,10 @@ class Joining:
             return [BOX_ENTRIES * self.bins, self.classes]
         return [BOX_ENTRIES, 1, self.classes]
 
+    @property
+    def entries(self) -> int:
+        return sum(self.widths)
+
 
 class JoinedHead(Value):
     """The head that the branches amount to, with each anchor's entries in turn.
@@ -43,13 +50,13 @@ class JoinedHead(Value):
         self.branches = [on_one_grid[position] for position in joining.order]
         first = self.branches[0].op
         number = max(branch.op.number for branch in self.branches)
-        op = Op(number, "box decoding", {"branches": self.branches}, None, first.module)
-        op.source = first.source
-        channels = joining.anchors * sum(joining.widths)
+        args = {"branches": self.branches}
+        op = Op(number, "box decoding", args, module=first.module, source=first.source)
+        channels = joining.anchors * joining.entries
         super().__init__(op, 0, (1, channels, *self.branches[0].shape[2:]))
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The head's values, from those of its branches."""
+        """Return the head's values, from those of its branches."""
         grid = self.shape[2:]
         by_anchor = [
             tensor.reshape(-1, width, *grid).expand(self.joining.anchors, width, *grid)
@@ -58,7 +65,7 @@ class JoinedHead(Value):
         return torch.cat(by_anchor, 1).reshape(self.shape)
 
     def split(self, values: Tensor) -> list[Tensor]:
-        """The reverse of `join`. Shared classes are taken from the first anchor."""
+        """Return the branches' values, from the head's. Shared classes are the first anchor's."""
         by_anchor = values.reshape(self.joining.anchors, -1, *self.shape[2:])
         parts = list(by_anchor.split(self.joining.widths, 1))
         if self.joining.shares_classes:
@@ -66,41 +73,46 @@ class JoinedHead(Value):
         return parts
 
 
+def is_feature_map(value: Value) -> bool:
+    """Whether its axes are batch, channels, height and width."""
+    return len(value.shape) == 4
+
+
 def branches_of(heads: Sequence[Value]) -> list[Value]:
-    """The values that the model really computes for these heads."""
-    return [
-        branch
-        for head in heads
-        for branch in (head.branches if isinstance(head, JoinedHead) else [head])
-    ]
+    """Return the values that the model really computes: each head's branches, or else the head."""
+    branches = []
+    for head in heads:
+        branches += head.branches if isinstance(head, JoinedHead) else [head]
+    return branches
 
 
-def joinings(convolutions: Sequence[Value]) -> list[list[JoinedHead]]:
-    """Every way in which the shapes of a model's last convolutions let them be branches."""
-    if not convolutions or any(len(value.shape) != 4 for value in convolutions):
+def possible_joinings(convolutions: Sequence[Value]) -> list[list[JoinedHead]]:
+    """Return the heads for each way in which a model's last convolutions could be branches."""
+    if not convolutions or not all(map(is_feature_map, convolutions)):
         return []
     by_grid: dict[tuple[int, ...], list[Value]] = {}
     for value in convolutions:
         by_grid.setdefault(value.shape[2:], []).append(value)
-    patterns = {tuple(value.shape[1] for value in group) for group in by_grid.values()}
-    if len(patterns) > 1:
+    channels_by_grid = {tuple(value.shape[1] for value in group) for group in by_grid.values()}
+    if len(channels_by_grid) > 1:  # every grid must have the same branches
         return []
     return [
         [JoinedHead(group, joining) for group in by_grid.values()]
-        for joining in _readings(patterns.pop())
+        for joining in _joinings_for(channels_by_grid.pop())
     ]
 
 
-def raw_joining(convolutions: Sequence[Value], classes: Sequence[int]) -> list[Value] | None:
-    """The heads of a model that returns its branches undecoded, or None if it has no branches.
+def join_raw_branches(convolutions: Sequence[Value], classes: Sequence[int]) -> list[Value] | None:
+    """Return the heads of a model that returns its branches undecoded, or None if it has none.
 
-    `classes` are the numbers of classes that anything states.
+    Only the shapes can tell the branches apart, helped by `classes`, the numbers of classes that
+    anything states. Raises BadInput if that leaves a doubt.
     """
-    options = [heads for heads in joinings(convolutions) if not heads[0].joining.bins]
-    options = [heads for heads in options if heads[0].joining.classes in classes] or options
+    options = [heads for heads in possible_joinings(convolutions) if not heads[0].joining.bins]
     if not options:
         return None
-    head = options[0][0]
+    with_stated_classes = [heads for heads in options if heads[0].joining.classes in classes]
+    options = with_stated_classes or options
     counts = sorted({heads[0].joining.classes for heads in options})
     # With one class for each anchor, it does not matter which branch is the objectness.
     if len(options) == 1 or counts == [1]:
@@ -108,23 +120,38 @@ def raw_joining(convolutions: Sequence[Value], classes: Sequence[int]) -> list[V
     fix = "Make forward decode the boxes."
     if len(counts) > 1:
         fix = f"Set the model's attribute `nc` to {' or '.join(map(str, counts))}, its classes."
+    head = options[0][0]
     raise BadInput(
         f"{head.op.place()}: the shapes of the model's branches do not say which holds the boxes, "
         f"the objectness and how many classes. {fix}"
     )
 
 
-def _readings(channels: tuple[int, ...]) -> Iterator[Joining]:
-    if len(channels) not in (2, 3):
-        return
+def _joinings_for(channels: tuple[int, ...]) -> Iterator[Joining]:
+    """Yield each joining that branches with these numbers of channels allow."""
+    if len(channels) == 2:
+        yield from _joinings_without_objectness(channels)
+    elif len(channels) == 3:
+        yield from _joinings_with_objectness(channels)
+
+
+def _joinings_without_objectness(channels: tuple[int, ...]) -> Iterator[Joining]:
+    """Yield those like YOLOv8's: a branch of 4 × bins channels, and one for the classes."""
     for order in itertools.permutations(range(len(channels))):
-        box, *objectness, classes = (channels[position] for position in order)
-        count, rest = divmod(box, BOX_ENTRIES)
-        if rest:
+        box, classes = (channels[position] for position in order)
+        bins, rest = divmod(box, BOX_ENTRIES)
+        if not rest and bins >= _FEWEST_BINS:
+            yield Joining(order, anchors=1, classes=classes, bins=bins)
+
+
+def _joinings_with_objectness(channels: tuple[int, ...]) -> Iterator[Joining]:
+    """Yield those like YOLOX's: 4 box channels and 1 of objectness an anchor, and the classes."""
+    for order in itertools.permutations(range(len(channels))):
+        box, objectness, classes = (channels[position] for position in order)
+        anchors = objectness
+        if box != BOX_ENTRIES * anchors:
             continue
-        if not objectness and count >= _FEWEST_BINS:
-            yield Joining(order, anchors=1, classes=classes, bins=count)
-        if objectness == [count] and classes % count == 0:
-            yield Joining(order, anchors=count, classes=classes // count)
-        if objectness == [count] and count > 1:
-            yield Joining(order, anchors=count, classes=classes, shares_classes=True)
+        if classes % anchors == 0:
+            yield Joining(order, anchors, classes // anchors)
+        if anchors > 1:  # as in Yolo-FastestV2
+            yield Joining(order, anchors, classes, shares_classes=True)

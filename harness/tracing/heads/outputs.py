@@ -10,18 +10,20 @@ RAW_TITLE = "These are the model's raw outputs. Your own code has to decode them
 
 
 def is_raw(net: Network) -> bool:
+    """Whether `export --raw` wrote this cfg."""
     return RAW_TITLE in net.text
 
 
 def final_outputs(trace: Trace) -> list[Value]:
-    """What the model returns, without the logits of a softmax that it returns too."""
+    """Return the model's outputs, without the logits of a softmax that it returns too."""
     roots = [movement.root(value) for value in trace.outputs]
-    logits = {movement.root(root.op.inputs[0]) for root in roots if root.op.name == "_softmax"}
+    softmaxes = [root.op for root in roots if root.op.name == "_softmax"]
+    logits = {movement.root(softmax.inputs[0]) for softmax in softmaxes}
     return [value for value in dict.fromkeys(trace.outputs) if movement.root(value) not in logits]
 
 
 def raw_outputs(trace: Trace) -> list[Value]:
-    """The last convolutions. One that is returned after an activation keeps that."""
+    """Return the last convolutions, each with its activation if the model returns it after one."""
     activated = {}
     for value in trace.outputs:
         op = idioms.simplified(value.op)

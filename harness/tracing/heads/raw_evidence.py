@@ -13,6 +13,10 @@ from harness.tracing.heads.boxes.layout import Layout
 def layout_differences(
     net: Network, layers: list[Layer], layouts: Sequence[Layout], is_drafted: bool
 ) -> Iterator[Difference]:
+    """Yield a difference for each head that the model rearranges against the cfg's reading of it.
+
+    `is_drafted` says that `export` wrote the cfg, so that a fix has to name options.
+    """
     for layer, layout in zip(layers, layouts, strict=False):  # none for heads left as they are
         if layer.kind not in ("yolo", "region"):
             continue
@@ -25,7 +29,7 @@ def layout_differences(
             )
             fix = "Put the filters of its last convolution in that order, and return it as it is."
             yield Difference(Cause.BOX_DECODING, layer.index, message, fix)
-        elif layout.squashes_sizes(anchors) and not Decoding.of(net, layer).v5:
+        elif layout.has_sigmoid_on_sizes(anchors) and not Decoding.of(net, layer).v5:
             message = (
                 f"{layer.place()}: darknet would take exp of the sizes, and the model returns "
                 "their sigmoid, as for YOLOv5's formulas."
@@ -36,7 +40,10 @@ def layout_differences(
 
 
 def class_differences(layers: list[Layer], counts: Sequence[int]) -> Iterator[Difference]:
-    """`counts` are the model's own numbers of classes. Heads may hold more, such as an angle."""
+    """Yield a difference if the cfg's number of classes is none of `counts`, the model's own.
+
+    The channels do not show this, since a head may hold more than classes, such as an angle.
+    """
     head = layers[0]
     if counts and head["classes"] not in counts:
         message = (
@@ -50,8 +57,10 @@ def class_differences(layers: list[Layer], counts: Sequence[int]) -> Iterator[Di
 def scale_differences(
     net: Network, layers: list[Layer], scales: Sequence[float], is_drafted: bool
 ) -> Iterator[Difference]:
-    """`scales` are the values of the model's `scale_x_y` attributes."""
-    for layer in layers if scales else ():
+    """Yield a difference for each head whose scale_x_y is none of `scales`, the model's own."""
+    if not scales:
+        return
+    for layer in layers:
         found = Decoding.of(net, layer).scale
         if min(abs(found - scale) for scale in scales) > SCALE_SLACK:
             message = (

@@ -1,4 +1,4 @@
-"""Sort the numbers of an output into columns, each with one number for every candidate.
+"""Sort the numbers of a flat output into columns, each with one number for every candidate.
 
 A number belongs to the candidate, and to the entries, whose logits change it. So the shapes and
 the order of the output's tensors and rows do not matter.
@@ -9,12 +9,15 @@ from enum import IntFlag
 
 import numpy as np
 
-from harness.tracing.heads import grids as heads
-from harness.tracing.heads.boxes.probe import CandidateProbe, Unreadable
+from harness.tracing.heads.boxes.errors import Unreadable
+from harness.tracing.heads.boxes.probe import CandidateProbe
+from harness.tracing.heads.grids import FIRST_CLASS
+
+_ALL = slice(None)
 
 
 class Role(IntFlag):
-    """The entries of its candidate that a number is computed from."""
+    """The entries of its candidate that a number is computed from. A left edge is X | WIDTH."""
 
     X = 1
     Y = 2
@@ -27,96 +30,96 @@ class Role(IntFlag):
 # For each role, indices into the flat output: a row for each candidate, a column for each number.
 Columns = dict[Role, np.ndarray]
 
-Entries = Mapping[Role, int | slice]
-
-DARKNET_ENTRIES: Entries = {
-    Role.X: heads.X,
-    Role.Y: heads.Y,
-    Role.WIDTH: heads.WIDTH,
-    Role.HEIGHT: heads.HEIGHT,
-    Role.OBJECTNESS: heads.OBJECTNESS,
-    Role.CLASSES: slice(heads.FIRST_CLASS, None),
-}
+# For each single role, where its entries are in a candidate's row of logits.
+RoleEntries = Mapping[Role, int | slice]
 
 
-def with_role(columns: Columns, role: Role) -> list[np.ndarray]:
+def columns_with_role(columns: Columns, role: Role) -> list[np.ndarray]:
+    """Return each column that has exactly this role, as its indices into the flat output."""
     return list(columns[role].T) if role in columns else []
 
 
-def resting_row(entries: int) -> np.ndarray:
-    """Each box is its anchor, in the middle of its cell. The last class is the best."""
-    row = np.zeros(entries, np.float32)
-    row[heads.FIRST_CLASS :] = np.linspace(0.1, 0.5, entries - heads.FIRST_CLASS)
-    return row
-
-
-def moved_row(entries: int) -> np.ndarray:
-    """Differs from the resting logits in every entry, by amounts that do not cancel in a corner."""
-    row = np.empty(entries, np.float32)
-    row[: heads.FIRST_CLASS] = 0.71, 0.83, 0.37, 0.43, 1.3
-    row[heads.FIRST_CLASS :] = np.linspace(2.9, 1.1, entries - heads.FIRST_CLASS)
-    return row
-
-
 def find_columns(
-    probe: CandidateProbe, entries: Entries, resting: np.ndarray, moved: np.ndarray
+    probe: CandidateProbe, entries: RoleEntries, baseline: np.ndarray, perturbed: np.ndarray
 ) -> Columns:
-    """`resting` and `moved` are two rows of logits, which differ in every entry."""
-    changes = _Changes(probe, resting, moved)
-    roles = changes.roles(entries)
-    owners = changes.owners(slice(None))
-    class_owners = probe.class_owners
-    if probe.shares_classes:  # a score then moves with two candidates, but its objectness with one
-        owners = np.where(roles == Role.CLASSES, owners, changes.owners(slice(heads.FIRST_CLASS)))
+    """Find the role and the candidate of every number in the output, and group them by role.
+
+    `baseline` and `perturbed` are two rows of logits for a candidate, which differ in every entry.
+    """
+    perturbation = _Perturbation(probe, baseline, perturbed)
+    roles = perturbation.roles(entries)
+    owners = perturbation.owners(_ALL)
+    if probe.shares_classes:
+        # A score then changes with two candidates: the one that holds its cell's classes, and the
+        # one that holds its objectness. It belongs to the second.
+        owners_without_classes = perturbation.owners(slice(FIRST_CLASS))
+        owners = np.where(roles == Role.CLASSES, owners, owners_without_classes)
+
     columns = {}
-    for role in np.flatnonzero(np.bincount(roles)):
+    roles_present = np.flatnonzero(np.bincount(roles))
+    for role in roles_present:
         if not role:  # a constant, such as the index in the batch
             continue
-        wanted = class_owners if role == Role.CLASSES else np.arange(probe.count)
-        by_owner = _by_owner(np.flatnonzero(roles == role), owners, wanted)
-        if by_owner is not None:
-            columns[Role(int(role))] = by_owner
+        wanted = probe.class_owners if role == Role.CLASSES else np.arange(probe.candidates)
+        rows = _rows_by_owner(np.flatnonzero(roles == role), owners, wanted)
+        if rows is not None:
+            columns[Role(int(role))] = rows
     return columns
 
 
-def _by_owner(members: np.ndarray, owners: np.ndarray, wanted: np.ndarray) -> np.ndarray | None:
-    """A row of `members` for each of the `wanted` owners, if they all own equally many."""
-    found, counts = np.unique(owners[members], return_counts=True)
+def _rows_by_owner(
+    indices: np.ndarray, owners: np.ndarray, wanted: np.ndarray
+) -> np.ndarray | None:
+    """Arrange `indices` into a row for each of the `wanted` owners.
+
+    Returns None unless just those own them, and each owns equally many.
+    """
+    found, counts = np.unique(owners[indices], return_counts=True)
     if not np.array_equal(found, np.unique(wanted)) or counts.min() != counts.max():
         return None
-    rows = members[np.argsort(owners[members], kind="stable")].reshape(len(found), -1)
+    by_owner = indices[np.argsort(owners[indices], kind="stable")]
+    rows = by_owner.reshape(len(found), -1)
     return rows[np.searchsorted(found, wanted)]
 
 
-class _Changes:
-    """Which numbers of the output change when some logits do."""
+class _Perturbation:
+    """Runs in which some logits leave the baseline, to see which numbers of the output follow."""
 
-    def __init__(self, probe: CandidateProbe, resting: np.ndarray, moved: np.ndarray) -> None:
+    def __init__(self, probe: CandidateProbe, baseline: np.ndarray, perturbed: np.ndarray) -> None:
         self.probe = probe
-        self.resting = np.tile(resting, (probe.count, 1))
-        self.moved = moved
-        self.at_rest = probe(self.resting)
+        self.baseline_logits = np.tile(baseline, (probe.candidates, 1))
+        self.baseline_output = probe(self.baseline_logits)
+        self.perturbed = perturbed
 
-    def after_moving(self, candidates: np.ndarray | slice, entries: int | slice) -> np.ndarray:
-        logits = self.resting.copy()
-        logits[candidates, entries] = self.moved[entries]
-        return np.asarray(self.probe(logits) != self.at_rest)
+    def changed_by(self, candidates: np.ndarray | slice, entries: int | slice) -> np.ndarray:
+        """For each number, whether it changes with these entries of these candidates."""
+        logits = self.baseline_logits.copy()
+        logits[candidates, entries] = self.perturbed[entries]
+        return np.asarray(self.probe(logits) != self.baseline_output)
 
-    def roles(self, entries: Entries) -> np.ndarray:
-        roles = np.zeros(len(self.at_rest), np.uint8)
-        for role, own in entries.items():
-            changed = self.after_moving(slice(None), own)
+    def roles(self, entries: RoleEntries) -> np.ndarray:
+        """Return each number's role. This takes a run for each single role."""
+        roles = np.zeros(len(self.baseline_output), np.uint8)
+        for role, own_entries in entries.items():
+            changed = self.changed_by(_ALL, own_entries)
             count = np.count_nonzero(changed)
-            if count % self.probe.count or (not count and role != Role.CLASSES):
+            is_uneven = count % self.probe.candidates != 0
+            is_missing = count == 0 and role != Role.CLASSES  # a single class may be ignored
+            if is_uneven or is_missing:
                 raise Unreadable("it does not hold one box and its scores for each anchor and cell")
             roles[changed] |= np.uint8(role)
         return roles
 
     def owners(self, entries: slice) -> np.ndarray:
-        """Each number's candidate. A run moves the candidates with one bit of their index set."""
-        candidates = np.arange(self.probe.count)
-        owners = np.zeros(len(self.at_rest), np.int32)
-        for bit in range((self.probe.count - 1).bit_length()):
-            changed = self.after_moving(candidates >> bit & 1 == 1, entries)
+        """Return the index of the candidate whose `entries` change each number.
+
+        Each run perturbs the candidates that have one bit of their index set, and so gives that bit
+        of every number's owner. Fifteen runs are enough for 32,768 candidates.
+        """
+        candidates = np.arange(self.probe.candidates)
+        owners = np.zeros(len(self.baseline_output), np.int32)
+        for bit in range((self.probe.candidates - 1).bit_length()):
+            has_bit = (candidates >> bit) & 1 == 1
+            changed = self.changed_by(has_bit, entries)
             owners |= changed.astype(np.int32) << bit
         return owners

@@ -1,4 +1,8 @@
-"""A model's own decoding: found, read, or refused."""
+"""Find a model's own decoding of its heads, or refuse it with the reason why it cannot be read.
+
+The heads' shapes do not say how their channels divide into anchors and entries, nor whether several
+convolutions are the branches of one head. So each possibility is probed until one can be read.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,24 +14,14 @@ from torch import Tensor
 from harness.detection.detections import Candidates
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
-from harness.tracing.heads.boxes.columns import (
-    DARKNET_ENTRIES,
-    find_columns,
-    moved_row,
-    resting_row,
-)
+from harness.tracing.heads.boxes.anchored import read_anchored
 from harness.tracing.heads.boxes.distances import read_distances
-from harness.tracing.heads.boxes.formula import fit_decodings
-from harness.tracing.heads.boxes.places import BoxPlaces, find_boxes
-from harness.tracing.heads.boxes.probe import (
-    CandidateProbe,
-    Misordered,
-    Probe,
-    Unreadable,
-    flattened,
-)
-from harness.tracing.heads.boxes.scores import ScorePlaces, class_chances, find_scores, sigmoid
-from harness.tracing.heads.branches import JoinedHead, joinings
+from harness.tracing.heads.boxes.errors import Misordered, Unreadable
+from harness.tracing.heads.boxes.places import BoxPlaces
+from harness.tracing.heads.boxes.probe import CandidateProbe, Probe, flat_output
+from harness.tracing.heads.boxes.scores import ScorePlaces, class_probabilities, sigmoid
+from harness.tracing.heads.boxes.signs import box_making_op, selects_rows
+from harness.tracing.heads.branches import JoinedHead, Joining, possible_joinings
 from harness.tracing.heads.grids import (
     FIRST_CLASS,
     OBJECTNESS,
@@ -39,9 +33,6 @@ from harness.tracing.heads.grids import (
 from harness.tracing.recording.model import Model
 from harness.tracing.recording.record import Op, Trace, Value
 
-_SELECTIONS = ("nonzero", "masked_select", "nms")
-_WIDEST_LOGIT = 2.0  # of the random ones. Further out, a small box is lost in its corners' rounding
-
 
 class UnreadableBoxes(BadInput):
     """The model computes something from its heads that cannot be compared with darknet's boxes."""
@@ -49,6 +40,8 @@ class UnreadableBoxes(BadInput):
 
 @dataclass
 class Decoder:
+    """How a model decodes its raw heads, and where its outputs hold the result."""
+
     raw_heads: list[Value]
     grids: list[Grid]
     positions: list[int]  # which of the model's outputs hold the boxes and the scores
@@ -58,77 +51,55 @@ class Decoder:
 
     @property
     def best_class_only(self) -> bool:
+        """Whether the model returns only the number and the score of each box's best class."""
         return self.scores.labels is not None
 
     def candidates(self, outputs: list[Tensor], raw_heads: Sequence[Tensor] = ()) -> Candidates:
-        """`raw_heads` is needed only with `best_class_only`, since darknet scores every class."""
-        flat = flattened(outputs, self.positions)
-        scores = self.scores.read(flat)
-        if self.scores.labels is not None:
-            best = scores[:, 0]
-            scores = self._all_scores(raw_heads)
-            scores[np.arange(len(best)), flat[self.scores.labels].astype(int)] = best
-        return Candidates(self.boxes.read(flat), scores)
+        """Read the boxes and the scores from what the model returned for an image.
 
-    def _all_scores(self, raw_heads: Sequence[Tensor]) -> np.ndarray:
+        Darknet scores every class. With `best_class_only`, the other classes' scores are therefore
+        computed from `raw_heads`, the heads' values for that image.
+        """
+        output = flat_output(outputs, self.positions)
+        scores = self.scores.read(output)
+        if self.scores.labels is not None:
+            best_scores = scores[:, 0]
+            best_classes = output[self.scores.labels].astype(int)
+            scores = self._scores_from_heads(raw_heads)
+            scores[np.arange(len(best_scores)), best_classes] = best_scores
+        return Candidates(self.boxes.read(output), scores)
+
+    def _scores_from_heads(self, raw_heads: Sequence[Tensor]) -> np.ndarray:
         by_head = [
-            head.reshape(grid.anchors, -1, grid.rows * grid.columns).transpose(1, 2).flatten(0, 1)
+            head.reshape(grid.anchors, -1, grid.cells).transpose(1, 2).flatten(0, 1)
             for head, grid in zip(raw_heads, self.grids, strict=True)
         ]
         logits = torch.cat(by_head).numpy()
-        return sigmoid(logits[:, [OBJECTNESS]]) * class_chances(logits, self.scores.softmax)
+        return sigmoid(logits[:, [OBJECTNESS]]) * class_probabilities(logits, self.scores.softmax)
 
 
 def find_decoder(model: Model, trace: Trace, heads: list[Value]) -> Decoder | None:
-    """None if the model returns its raw heads. Raises UnreadableBoxes for any other output.
+    """Return how the model decodes its boxes, or None if it returns its heads undecoded.
 
-    `heads` are its last convolutions. The decoder's are joined from them, if they are branches.
+    `heads` are its last convolutions. If they are branches, the decoder's own heads are joined from
+    them. Raises UnreadableBoxes for an output that is neither raw heads nor readable boxes.
     """
     if not heads or trace.returned == heads:
         return None
-    tail = ops_after(trace, heads)
-    if selection := next(filter(_selects_rows, tail), None):
-        raise _refusal(selection, "it picks among them here, as a threshold or suppression does")
+    later_ops = ops_after(trace, heads)
+    for op in later_ops:
+        if selects_rows(op):
+            raise _refusal(op, "it picks among them here, as a threshold or suppression does")
     try:
-        return _read_any_way(model, trace, heads)
+        return _try_each_joining(model, trace, heads)
     except Misordered as error:
-        what, fix = error.args
         raise BadInput(
-            f"{heads[0].op.place()}: the model's heads hold the {what}, which darknet cannot "
-            f"follow. {fix}, and take the reordering out of forward."
+            f"{heads[0].op.place()}: the model's heads hold the {error.what}, which darknet cannot "
+            f"follow. {error.fix}, and take the reordering out of forward."
         ) from None
     except Unreadable as error:
-        last = tail[-1] if tail else heads[-1].op
-        raise _refusal(_making_boxes(trace, heads) or last, str(error)) from None
-
-
-def clearly_makes_boxes(trace: Trace, heads: list[Value]) -> bool:
-    """Whether the model works on its heads as only a detector would."""
-    return _making_boxes(trace, heads) is not None
-
-
-def _making_boxes(trace: Trace, heads: list[Value]) -> Op | None:
-    if not heads or any(len(head.shape) != 4 for head in heads):
-        return None
-    sides = {side for head in heads for side in head.shape[2:] if side > 1}
-    tail = ops_after(trace, heads)
-    return next((op for op in tail if _selects_rows(op) or _uses_cell_positions(op, sides)), None)
-
-
-def _selects_rows(op: Op) -> bool:
-    by_mask = op.name == "index" and any(value.dtype == torch.bool for value in op.inputs[1:])
-    return by_mask or op.name in _SELECTIONS
-
-
-def _uses_cell_positions(op: Op, sides: set[int]) -> bool:
-    """Whether it adds a constant with one evenly spaced value for each row or column of a grid."""
-    if op.name not in ("add", "sub"):
-        return False
-    for constant in op.args.values():
-        if isinstance(constant, Tensor) and len(values := np.unique(constant.numpy())) in sides:
-            steps = np.diff(values)
-            return np.allclose(steps, steps[0], 1e-3)
-    return False
+        last_op = later_ops[-1] if later_ops else heads[-1].op
+        raise _refusal(box_making_op(trace, heads) or last_op, str(error)) from None
 
 
 def _refusal(op: Op, reason: str) -> UnreadableBoxes:
@@ -140,12 +111,16 @@ def _refusal(op: Op, reason: str) -> UnreadableBoxes:
     )
 
 
-def _read_any_way(model: Model, trace: Trace, convolutions: list[Value]) -> Decoder | None:
-    """The first reading with known formulas. Failing that, the first at all, or its failure."""
-    decoders = []
+def _try_each_joining(model: Model, trace: Trace, convolutions: list[Value]) -> Decoder | None:
+    """Read the convolutions as branches in each possible way, and last as whole heads.
+
+    The first decoder with known formulas wins, and failing that the first with any. If there is
+    none, the first failure is raised.
+    """
+    with_unknown_formulas = []
     failures = []
-    readings: list[Sequence[Value]] = [*joinings(convolutions), convolutions]
-    for heads in readings:
+    options: list[Sequence[Value]] = [*possible_joinings(convolutions), convolutions]
+    for heads in options:
         try:
             decoder = _read_output(Probe(model, trace, list(heads)), trace)
         except Unreadable as failure:
@@ -153,66 +128,61 @@ def _read_any_way(model: Model, trace: Trace, convolutions: list[Value]) -> Deco
             continue
         if decoder is None or decoder.heads:
             return decoder
-        decoders.append(decoder)
-    if not decoders:
+        with_unknown_formulas.append(decoder)
+    if not with_unknown_formulas:
         raise failures[0]
-    return decoders[0]
+    return with_unknown_formulas[0]
 
 
 def _read_output(probe: Probe, trace: Trace) -> Decoder | None:
-    positions = probe.computed_outputs()
+    """Return the decoder for the probe's heads, or None if no output is decoded from them."""
+    positions = probe.decoded_positions()
     if not positions:
         return None
-    if isinstance(head := probe.heads[0], JoinedHead):
-        entries = sum(head.joining.widths)
-        candidates = CandidateProbe(probe, positions, grids_of(probe.heads, entries), entries)
-        return _read_joined(candidates, head.joining.bins)
-    # The right number of entries is likely to show in the output's shapes, so try those first.
-    sides = {side for output in trace.outputs for side in output.shape}
-    choices = possible_entries(probe.heads)
-    choices.sort(key=lambda entries: not sides & {entries, entries - FIRST_CLASS})
+    head = probe.heads[0]
+    if isinstance(head, JoinedHead):
+        return _read_joined_heads(probe, positions, head.joining)
+    return _read_whole_heads(probe, positions, trace)
+
+
+def _read_joined_heads(probe: Probe, positions: list[int], joining: Joining) -> Decoder:
+    """Read heads that are joined from branches, whose widths give the number of entries."""
+    grids = grids_of(probe.heads, joining.entries)
+    candidate_probe = CandidateProbe(probe, positions, grids, joining.entries)
+    if joining.bins:
+        return Decoder(
+            probe.heads, grids, positions, *read_distances(candidate_probe, joining.bins)
+        )
+    boxes, scores, decodings = read_anchored(candidate_probe)
+    if scores.ignores_class:
+        raise Unreadable("its scores leave out one of its branches")
+    return Decoder(probe.heads, grids, positions, boxes, scores, decodings)
+
+
+def _read_whole_heads(probe: Probe, positions: list[int], trace: Trace) -> Decoder:
+    """Read heads that are one convolution each, by trying each possible number of entries."""
     failures = []
-    for entries in choices:
+    for entries in _likeliest_entries_first(probe.heads, trace):
         grids = grids_of(probe.heads, entries)
         try:
-            return _read_candidates(CandidateProbe(probe, positions, grids, entries))
+            boxes, scores, decodings = read_anchored(
+                CandidateProbe(probe, positions, grids, entries)
+            )
         except Unreadable as failure:
             failures.append(failure)
-    raise failures[0] if failures else Unreadable("its heads hold more than boxes and their scores")
+            continue
+        return Decoder(probe.heads, grids, positions, boxes, scores, decodings)
+    if failures:
+        raise failures[0]
+    raise Unreadable("its heads hold more than boxes and their scores")
 
 
-def _read_joined(probe: CandidateProbe, bins: int) -> Decoder:
-    if bins:
-        found = read_distances(probe, bins)
-        return Decoder(probe.probe.heads, probe.grids, probe.positions, *found)
-    decoder = _read_candidates(probe)
-    if decoder.scores.ignores_class:
-        raise Unreadable("its scores leave out one of its branches")
-    return decoder
+def _likeliest_entries_first(heads: list[Value], trace: Trace) -> list[int]:
+    """Return the possible numbers of entries, starting with those that an output's shape shows."""
+    lengths = {length for output in trace.outputs for length in output.shape}
 
+    def is_shown(entries: int) -> bool:
+        classes = entries - FIRST_CLASS
+        return entries in lengths or classes in lengths
 
-def _read_candidates(probe: CandidateProbe) -> Decoder:
-    height, width = probe.probe.image.shape[2:]
-    resting = resting_row(probe.entries)
-    at_rest = probe(np.tile(resting, (probe.count, 1)))
-    columns = find_columns(probe, DARKNET_ENTRIES, resting, moved_row(probe.entries))
-    boxes = find_boxes(columns, at_rest, probe.grids, (width, height))
-
-    shape = (probe.count, probe.entries)
-    logits = np.random.default_rng(0).uniform(-_WIDEST_LOGIT, _WIDEST_LOGIT, shape)
-    logits = logits.astype(np.float32)
-    # One class stands out, or rounding could decide which is the best.
-    best = FIRST_CLASS + logits[:, FIRST_CLASS:].argmax(1)
-    logits[np.arange(probe.count), best] += 0.1
-    logits[:, FIRST_CLASS:] = logits[probe.class_owners, FIRST_CLASS:]
-    output = probe(logits)
-    scores = find_scores(columns, logits, output)
-    decodings = fit_decodings(
-        probe.grids,
-        (width, height),
-        boxes.read(at_rest),
-        logits,
-        boxes.read(output),
-        scores.softmax,
-    )
-    return Decoder(probe.probe.heads, probe.grids, probe.positions, boxes, scores, decodings)
+    return sorted(possible_entries(heads), key=lambda entries: not is_shown(entries))

@@ -1,63 +1,81 @@
-"""Which formulas made some boxes. It does not matter where they were found."""
+"""Identify the formulas and the anchors that turn a head's logits into the model's boxes.
+
+Boxes are rows of centre x, centre y, width and height, as shares of the image.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
 from harness.formats.decoding import Decoding
-from harness.tracing.heads.boxes.places import cell_positions
 from harness.tracing.heads.boxes.scores import sigmoid
-from harness.tracing.heads.grids import Grid
+from harness.tracing.heads.grids import HEIGHT, WIDTH, Grid, X, Y, cell_positions
 
+# These have to allow for float32's rounding of a box, and still tell one formula from another.
 _CENTRE_SLACK = 2e-3  # of a cell
 _SIZE_SLACK = 2e-3  # of a size
 _DIGITS = 5  # what float32's rounding leaves of a measured number
 
+_CENTRE = slice(X, Y + 1)
+_SIZE = slice(WIDTH, HEIGHT + 1)
 
-def fit_decodings(
+
+def identify_decodings(
     grids: list[Grid],
-    image: tuple[int, int],
-    resting: np.ndarray,
+    image_size: tuple[int, int],
+    baseline_boxes: np.ndarray,
     logits: np.ndarray,
     boxes: np.ndarray,
     softmax: bool,
 ) -> list[Decoding] | None:
-    """Each head's decoding, or None if we know none that makes `boxes` from `logits`.
+    """Return each head's decoding, or None if we know none that makes `boxes` from `logits`.
 
-    Boxes are shares of the image. `resting` are those for logits of 0, so they are the anchors.
+    `baseline_boxes` are those for logits of 0, so their sizes are the anchors.
     """
     decodings = []
     start = 0
     for grid in grids:
         rows = slice(start, start + grid.size)
         start = rows.stop
-        anchors = (resting[rows, 2:] * image).reshape(grid.anchors, -1, 2).mean(1)
-        cell_count = grid.rows * grid.columns
-        growth = boxes[rows, 2:] * image / anchors.repeat(cell_count, axis=0)
-        offsets = boxes[rows, :2] * (grid.columns, grid.rows) - cell_positions([grid])
-        scale = _centre_scale(logits[rows, :2], offsets)
-        v5 = _grows_as_v5(logits[rows, 2:4], growth)
-        is_linear = v5 is False and np.allclose(offsets, logits[rows, :2], 0, _CENTRE_SLACK)
-        if v5 is None or (scale is None and not is_linear):
+        decoding = _head_decoding(grid, image_size, baseline_boxes[rows], logits[rows], boxes[rows])
+        if decoding is None:
             return None
-        anchors = np.vectorize(_rounded)(anchors)
-        decodings.append(Decoding(anchors, scale or 1.0, v5, softmax, linear_centres=is_linear))
+        decodings.append(replace(decoding, softmax=softmax))
     return decodings
 
 
+def _head_decoding(
+    grid: Grid,
+    image_size: tuple[int, int],
+    baseline_boxes: np.ndarray,
+    logits: np.ndarray,
+    boxes: np.ndarray,
+) -> Decoding | None:
+    """Return one head's decoding if it is YOLOv3's, YOLOv5's or YOLOX's, and otherwise None."""
+    baseline_sizes = baseline_boxes[:, _SIZE] * image_size
+    anchors = baseline_sizes.reshape(grid.anchors, grid.cells, 2).mean(1)
+    sizes_in_anchors = boxes[:, _SIZE] * image_size / anchors.repeat(grid.cells, axis=0)
+    size_logits = logits[:, _SIZE]
+    is_v5 = np.allclose(sizes_in_anchors, (2 * sigmoid(size_logits)) ** 2, rtol=_SIZE_SLACK)
+    if not is_v5 and not np.allclose(sizes_in_anchors, np.exp(size_logits), rtol=_SIZE_SLACK):
+        return None
+
+    offsets = boxes[:, _CENTRE] * (grid.columns, grid.rows) - cell_positions([grid])
+    centre_logits = logits[:, _CENTRE]
+    scale = _centre_scale(centre_logits, offsets)
+    is_linear = not is_v5 and np.allclose(offsets, centre_logits, rtol=0, atol=_CENTRE_SLACK)
+    if scale is None and not is_linear:
+        return None
+    return Decoding(np.vectorize(_rounded)(anchors), scale or 1.0, is_v5, linear_centres=is_linear)
+
+
 def _centre_scale(logits: np.ndarray, offsets: np.ndarray) -> float | None:
-    """The scale_x_y for which offset = (sigmoid − ½) · scale_x_y + ½, if there is one."""
+    """Return the scale_x_y for which offset = (sigmoid − ½) · scale_x_y + ½, if there is one."""
     centred = sigmoid(logits).astype(np.float64) - 0.5
-    scale = _rounded((centred * (offsets - 0.5)).sum() / (centred**2).sum())
-    fits = np.allclose(centred * scale + 0.5, offsets, rtol=0, atol=_CENTRE_SLACK)
-    return scale if fits and scale > 0 else None
-
-
-def _grows_as_v5(logits: np.ndarray, growth: np.ndarray) -> bool | None:
-    """None if the sizes grow neither as in YOLOv5 nor as in YOLOv3."""
-    if np.allclose(growth, (2 * sigmoid(logits)) ** 2, _SIZE_SLACK):
-        return True
-    if np.allclose(growth, np.exp(logits), _SIZE_SLACK):
-        return False
-    return None
+    least_squares = (centred * (offsets - 0.5)).sum() / (centred**2).sum()
+    scale = _rounded(least_squares)
+    matches = np.allclose(centred * scale + 0.5, offsets, rtol=0, atol=_CENTRE_SLACK)
+    return scale if matches and scale > 0 else None
 
 
 def _rounded(value: float) -> float:
