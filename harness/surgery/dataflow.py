@@ -14,17 +14,22 @@ from harness.tracing.recording.model import Model, batch_norms, whole_modules
 from harness.tracing.recording.record import Op, Trace, trace
 
 Size = tuple[int, int] | None  # width and height of an input that the model accepts
-_SIDES = (224, 256, 299, 416, 128, 64, 32, 28)
-_KEEP_CHANNELS = ("pad", "pool", "upsample", "clone", "_to_copy", "mul", "div", "add", "sub")
+_USUAL_SIDES = (224, 256, 299, 416, 128, 64, 32, 28)  # from ImageNet's models down to MNIST's
+_RGB_CHANNELS = 3
+_MOST_CHANNEL_GUESSES = 4  # each costs a run of the model at every size
+# Words in the names of operations that treat all channels alike.
+_CHANNEL_BLIND_OPS = ("pad", "pool", "upsample", "clone", "_to_copy", "mul", "div", "add", "sub")
 
 
-def trace_somehow(model: nn.Module, size: Size) -> Trace:
-    """On whichever usual input the model accepts."""
+def trace_on_accepted_input(model: nn.Module, size: Size) -> Trace:
+    """Trace the model at `size`, or else on the first usual input that it accepts."""
     counts = [part.in_channels for part in model.modules() if isinstance(part, nn.Conv2d)]
-    channels = list(dict.fromkeys([*counts[:1], 3, *sorted(counts)]))[:4]
-    usual = [*_stated_sizes(model), *((side, side) for side in _SIDES)]
+    likeliest_first = dict.fromkeys([*counts[:1], _RGB_CHANNELS, *sorted(counts)])
+    channels = list(likeliest_first)[:_MOST_CHANNEL_GUESSES]
+    usual = [*_stated_sizes(model), *((side, side) for side in _USUAL_SIDES)]
+    sizes = [size] if size else list(dict.fromkeys(usual))
     errors = []
-    for width, height in [size] if size else dict.fromkeys(usual):
+    for width, height in sizes:
         for count in channels:
             try:
                 return trace(Model(model), (count, height, width))
@@ -36,6 +41,7 @@ def trace_somehow(model: nn.Module, size: Size) -> Trace:
 
 
 def _stated_sizes(model: nn.Module) -> Iterator[tuple[int, int]]:
+    """Yield the width and height that a loaded cfg or timm's settings ask for."""
     for part in whole_modules(model):
         if isinstance(part, Darknet):
             yield part.net.shape[2], part.net.shape[1]
@@ -71,13 +77,14 @@ def as_in_training(module: nn.Module) -> Iterator[None]:
 
 
 def trace_training(module: nn.Module, size: Size) -> Trace | None:
-    """None for a model that needs more than an image in training, such as targets."""
+    """Trace the model as in training. Returns None if it then needs more than an image."""
     with as_in_training(module), suppress(BadInput):
-        return trace_somehow(module, size)
+        return trace_on_accepted_input(module, size)
     return None
 
 
 def weight_key(traced: Trace, op: Op) -> str:
+    """Return the key in the state dict of a convolution's or a linear layer's kernel."""
     weight = op.args["weight" if op.name == "convolution" else "mat2"]
     key = traced.keys.get(weight.data_ptr(), "") if isinstance(weight, Tensor) else ""
     if not f".{key}".endswith(".weight"):
@@ -88,7 +95,9 @@ def weight_key(traced: Trace, op: Op) -> str:
 
 
 def first_convolutions(traced: Trace) -> list[Op]:
-    reached, found = {traced.image.op}, []
+    """Return the convolutions that read the image. Refuses what needs its channels before them."""
+    reached = {traced.image.op}
+    found = []
     for op in traced.ops:
         if not any(value.op in reached for value in op.inputs):
             continue
@@ -96,7 +105,8 @@ def first_convolutions(traced: Trace) -> list[Op]:
             found.append(op)
             continue
         per_channel = any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in op.args.values())
-        if per_channel or len(op.inputs) > 1 or not any(word in op.name for word in _KEEP_CHANNELS):
+        is_channel_blind = any(word in op.name for word in _CHANNEL_BLIND_OPS)
+        if per_channel or len(op.inputs) > 1 or not is_channel_blind:
             raise BadInput(
                 f"{op.place()}: {op.name} treats the image's channels one by one before the first "
                 "convolution. Move it out of the model first."
@@ -114,7 +124,7 @@ def first_layers(module: nn.Module, size: Size) -> list[str]:
     """The paths of the convolutions that read the image."""
     if is_torchvision_detector(module):  # it normalises and batches the images before that
         return [f"backbone.{path}" for path in first_layers(module.get_submodule("backbone"), size)]
-    traced = trace_somehow(module, size)
+    traced = trace_on_accepted_input(module, size)
     paths = [layer_path(traced, op) for op in first_convolutions(traced)]
     if not paths:
         raise BadInput("Expected a convolution that reads the image, found none. Edit the model.")

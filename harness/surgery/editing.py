@@ -18,7 +18,10 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
 
 @contextmanager
 def editing(module: nn.Module) -> Iterator[list[str]]:
-    """Yields a list for remarks. They go to standard error, followed by all that has changed."""
+    """Undo the block's changes to the module if it raises, and otherwise report them.
+
+    It yields a list for remarks. They go to standard error, followed by all that has changed.
+    """
     before = _Snapshot(module)
     remarks: list[str] = []
     try:
@@ -31,7 +34,7 @@ def editing(module: nn.Module) -> Iterator[list[str]]:
 
 
 class _Snapshot:
-    """It refers to the module's tensors, and copies none."""
+    """A module's parts and attributes at one moment. It refers to the tensors, and copies none."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -48,14 +51,22 @@ class _Snapshot:
             current.update(saved)
 
     def changes(self) -> Iterator[str]:
+        """Yield a line for each module, attribute and tensor that has changed since."""
+        yield from self._changed_modules()
+        yield from self._changed_tensors()
+
+    def _changed_modules(self) -> Iterator[str]:
         for path, part in self.module.named_modules():
             old = self.parts.get(path)
             if old is not None and part is old:
                 yield from self._changed_attributes(path, part)
             elif old is None:
-                yield f"{path}: added {_brief(part)}"
-            elif _brief(old) != _brief(part) or list(part.parameters(recurse=False)):
-                yield f"{path}: {_brief(old)} is now {_brief(part)}"
+                yield f"{path}: added {_summary(part)}"
+            elif _summary(old) != _summary(part) or list(part.parameters(recurse=False)):
+                yield f"{path}: {_summary(old)} is now {_summary(part)}"
+
+    def _changed_tensors(self) -> Iterator[str]:
+        """Yield a line for each replaced tensor, in modules that were not replaced themselves."""
         parts = dict(self.module.named_modules())
         for key, tensor in _tensors(self.module).items():
             path = key.rpartition(".")[0]
@@ -69,18 +80,18 @@ class _Snapshot:
             old = saved.get(name)
             new = vars(part).get(name)
             if new is not old and repr(new) != repr(old):
-                yield f"{path}.{name}: {_difference(old, new)}".lstrip(".")
+                yield f"{path}.{name}: {_describe_change(old, new)}".lstrip(".")
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
-def _brief(part: nn.Module) -> str:
+def _summary(part: nn.Module) -> str:
     return f"{type(part).__name__}({part.extra_repr()})"
 
 
-def _difference(old: Any, new: Any) -> str:
+def _describe_change(old: Any, new: Any) -> str:
     if isinstance(new, int):
         return f"{old} is now {new}"
     if isinstance(new, dict) and isinstance(old, dict) and old.keys() == new.keys():
@@ -91,11 +102,12 @@ def _difference(old: Any, new: Any) -> str:
 
 
 def to_array(tensor: Tensor) -> np.ndarray:
+    """Return the tensor's values in NumPy, in at least float32."""
     return tensor.detach().cpu().to(torch.promote_types(tensor.dtype, torch.float32)).numpy()
 
 
 def replace_tensor(owner: nn.Module, name: str, array: np.ndarray, trainable: bool) -> None:
-    """With the old one's type and device."""
+    """Replace a parameter or a buffer with `array`, in the old one's type and on its device."""
     old = getattr(owner, name)
     new = torch.from_numpy(np.ascontiguousarray(array)).to(old)
     setattr(owner, name, nn.Parameter(new, trainable) if isinstance(old, nn.Parameter) else new)

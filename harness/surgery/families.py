@@ -14,8 +14,8 @@ from harness.formats import shapes
 from harness.reference.module import Darknet
 from harness.reference.read_back import fitted_network, kernel_of
 from harness.surgery.heads import Head, Heads, width_of
-
-_BOX = 4  # Faster R-CNN regresses a box for each class
+from harness.surgery.network import require_changeable_head
+from harness.tracing.heads.branches import BOX_ENTRIES
 
 
 def is_a(part: nn.Module, package: str, *names: str) -> bool:
@@ -31,13 +31,13 @@ def is_torchvision_detector(part: nn.Module) -> bool:
 
 
 def known_heads(module: nn.Module) -> Heads | None:
+    """Return the heads of the one known detector in the model, or None if it has none."""
     paths = {part: path for path, part in module.named_modules()}
-    found = [
-        heads
-        for part in paths
-        for read in (_torchvision, _ultralytics, _loaded)
-        if (heads := read(part, paths))
-    ]
+    found = []
+    for part in paths:
+        for read in (_torchvision_heads, _ultralytics_heads, _darknet_heads):
+            if heads := read(part, paths):
+                found.append(heads)
     if len(found) > 1:
         raise BadInput(f"Expected one detector in the model, found {len(found)}. Pass each alone.")
     return found[0] if found else None
@@ -47,22 +47,24 @@ def _last_layer(branch: nn.Module) -> nn.Module:
     return [part for part in branch.modules() if width_of(part)][-1]
 
 
-def _torchvision(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+def _torchvision_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+    """Return the layers to change, if `part` is the head of one of torchvision's detectors."""
     if is_a(part, "torchvision", "RoIHeads"):
-        return _region_heads(part, paths)
+        return _rcnn_heads(part, paths)
     if is_a(part, "torchvision", "RetinaNetClassificationHead", "FCOSClassificationHead"):
-        head = Head(paths[part.cls_logits], part.num_anchors, is_quiet=True)
+        head = Head(paths[part.cls_logits], part.num_anchors, scores_boxes=True)
         return Heads(width_of(part.cls_logits) // part.num_anchors, [head], is_detector=True)
     if is_a(part, "torchvision", "SSDClassificationHead", "SSDLiteClassificationHead"):
         heads = [
-            Head(paths[layer], width_of(layer) // part.num_columns, is_quiet=True)
+            Head(paths[layer], width_of(layer) // part.num_columns, scores_boxes=True)
             for layer in map(_last_layer, part.module_list)
         ]
         return Heads(part.num_columns, heads, is_detector=True, has_background=True)
     return None
 
 
-def _region_heads(part: Any, paths: dict[nn.Module, str]) -> Heads:
+def _rcnn_heads(part: Any, paths: dict[nn.Module, str]) -> Heads:
+    """Return an R-CNN's layers to change. It has a score, a box and any mask for each class."""
     predictor = part.box_predictor
     if not is_a(predictor, "torchvision", "FastRCNNPredictor"):
         raise BadInput(
@@ -70,15 +72,16 @@ def _region_heads(part: Any, paths: dict[nn.Module, str]) -> Heads:
             f"{type(predictor).__name__}. Build a new one of that class for the new classes."
         )
     heads = [
-        Head(paths[predictor.cls_score], is_quiet=True),
-        Head(paths[predictor.bbox_pred], per_class=_BOX),
+        Head(paths[predictor.cls_score], scores_boxes=True),
+        Head(paths[predictor.bbox_pred], per_class=BOX_ENTRIES),
     ]
     if part.mask_predictor is not None:
         heads.append(Head(paths[_last_layer(part.mask_predictor)]))
     return Heads(width_of(predictor.cls_score), heads, is_detector=True, has_background=True)
 
 
-def _ultralytics(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+def _ultralytics_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+    """Return the layers to change, if `part` is the head of one of ultralytics' detectors."""
     if is_a(part, "ultralytics", "WorldDetect", "YOLOEDetect"):
         raise BadInput(
             f"{paths[part]}: this model takes its classes from text, and has no filters for them. "
@@ -86,7 +89,7 @@ def _ultralytics(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
         )
     if is_a(part, "ultralytics", "Detect"):
         heads = [
-            Head(paths[_last_layer(branch)], is_quiet=True) for branch in _class_branches(part)
+            Head(paths[_last_layer(branch)], scores_boxes=True) for branch in _class_branches(part)
         ]
         semantic = getattr(getattr(part, "proto", None), "semseg", None)  # YOLO26 trains with it
         if semantic is not None:
@@ -94,18 +97,22 @@ def _ultralytics(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
         return Heads(part.nc, heads, is_detector=True)
     if is_a(part, "ultralytics", "RTDETRDecoder"):
         scores = [part.enc_score_head, *part.dec_score_head]
-        heads = [Head(paths[layer], is_quiet=True) for layer in scores]
+        heads = [Head(paths[layer], scores_boxes=True) for layer in scores]
         return Heads(part.nc, [*heads, Head(paths[part.denoising_class_embed])], is_detector=True)
     return None
 
 
 def _class_branches(detect: nn.Module) -> Iterator[nn.Module]:
-    """A fused model has lost one of the two sets, and older ones have only the first."""
+    """Yield the branches that score classes, from both sets of a head that trains with two.
+
+    A fused model has lost one of the sets, and older ones have only the first.
+    """
     for name in ("cv3", "one2one_cv3"):
         yield from getattr(detect, name, None) or ()
 
 
-def _loaded(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+def _darknet_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
+    """Return the layers to change, if `part` is a detector from `load`."""
     if not isinstance(part, Darknet) or not part.net.heads:
         return None
     net = fitted_network(part)
@@ -113,13 +120,9 @@ def _loaded(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
     for head in net.heads:
         feeder = part.layers[head.sources[0]]
         kernel = kernel_of(feeder)
-        head.require(
-            "mask" in head.options and kernel is not None and getattr(feeder, "bn", None) is None,
-            "",
-            "classes can change only in an anchor head after a plain convolution.",
-        )
-        head.require(head["classes"] == net.classes, "classes", f"expected classes={net.classes}.")
+        is_plain = kernel is not None and getattr(feeder, "bn", None) is None
+        require_changeable_head(net, head, is_plain)
         assert kernel is not None
         box_entries = shapes.entries(head) - net.classes
-        heads.append(Head(paths[kernel], len(head["mask"]), box_entries, is_quiet=True))
+        heads.append(Head(paths[kernel], len(head["mask"]), box_entries, scores_boxes=True))
     return Heads(net.classes, heads, is_detector=True)

@@ -15,19 +15,21 @@ _WIDTHS = ("out_channels", "out_features", "num_embeddings")
 
 @dataclass
 class Head:
-    """Its filters are anchors × (box_entries + classes × per_class)."""
+    """A layer that scores classes. It has anchors × (box_entries + classes × per_class) filters."""
 
     path: str
     anchors: int = 1
     box_entries: int = 0
     per_class: int = 1
-    is_quiet: bool = False  # it scores a detector's boxes, so a new class starts with none
+    scores_boxes: bool = False  # as in a detector, where a new class must start with no boxes
     # The keys of later tensors with a value for each filter, as in a batch norm, and their roles.
     followers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class Heads:
+    """All the layers of a model that have to change with its classes."""
+
     classes: int
     layers: list[Head]  # none for a backbone
     is_detector: bool = False
@@ -39,23 +41,35 @@ class Heads:
 
 
 def width_of(layer: nn.Module) -> int:
-    """The number of its outputs. 0 for a kind of layer that cannot be a head."""
-    has_kernel = hasattr(layer, "weight")
-    return next((getattr(layer, n) for n in _WIDTHS if has_kernel and hasattr(layer, n)), 0)
+    """Return the number of its outputs, or 0 for a kind of layer that cannot be a head."""
+    if hasattr(layer, "weight"):
+        for name in _WIDTHS:
+            if hasattr(layer, name):
+                return getattr(layer, name)
+    return 0
+
+
+def _plan_filters(head: Head, old: int, plan: list[int]) -> np.ndarray:
+    """As `rules.plan_filters`, for a head that may have several filters for each class."""
+    entries: list[int] = []
+    for old_class in plan:
+        if old_class == rules.NEW:
+            entries += [rules.NEW] * head.per_class
+        else:
+            entries += range(old_class * head.per_class, (old_class + 1) * head.per_class)
+    return rules.plan_filters(entries, old * head.per_class, head.anchors, head.box_entries)
 
 
 def rebuild(module: nn.Module, head: Head, old: int, plan: list[int], seed: int) -> None:
-    """Kept classes keep their filters. The whole layer is trainable afterwards."""
+    """Change a head from `old` classes to those of `plan`. All of it is trainable afterwards."""
     layer = module.get_submodule(head.path)
     if getattr(layer, "groups", 1) > 1:
         raise BadInput(f"{head.path}: a grouped last layer cannot change its classes.")
-    each = range(head.per_class)
-    entries = [i * head.per_class + k if i >= 0 else -1 for i in plan for k in each]
-    rows = rules.head_rows(entries, old * head.per_class, head.anchors, head.box_entries)
+    filters = _plan_filters(head, old, plan)
 
     def pick(owner: nn.Module, name: str, role: str, axis: int) -> None:
         array = np.moveaxis(to_array(getattr(owner, name)), axis, 0)
-        picked = rules.pick_rows(role, array, rows, head.is_quiet, seed)
+        picked = rules.pick_filters(role, array, filters, head.scores_boxes, seed)
         replace_tensor(owner, name, np.moveaxis(picked, 0, axis), trainable=True)
 
     pick(layer, "weight", "kernel", axis=1 if getattr(layer, "transposed", False) else 0)
@@ -63,10 +77,11 @@ def rebuild(module: nn.Module, head: Head, old: int, plan: list[int], seed: int)
         pick(layer, "bias", "bias", axis=0)
     for name in _WIDTHS:
         if hasattr(layer, name):
-            setattr(layer, name, len(rows))
+            setattr(layer, name, len(filters))
     for key, role in head.followers.items():
         path, _, name = key.rpartition(".")
         owner = module.get_submodule(path)
-        pick(owner, name, role, axis=int(np.argmax(getattr(owner, name).shape)))
+        longest_axis = int(np.argmax(getattr(owner, name).shape))  # as in (1, filters, 1, 1)
+        pick(owner, name, role, axis=longest_axis)
         if hasattr(owner, "num_features"):
-            vars(owner)["num_features"] = len(rows)
+            vars(owner)["num_features"] = len(filters)

@@ -11,6 +11,7 @@ from harness.errors import BadInput
 from harness.reference.module import Darknet
 from harness.reference.read_back import fitted_network
 from harness.surgery import rules
+from harness.tracing.heads.branches import BOX_ENTRIES
 from harness.tracing.heads.grids import FIRST_CLASS
 from harness.tracing.recording.model import whole_modules
 
@@ -35,14 +36,15 @@ ATTRIBUTES = tuple(
     )
 )
 
-Refit = Callable[[Sequence[float]], list[float]]  # a value for each old channel, to the new ones
+# From a mean or a deviation for each old channel, to one for each new channel.
+AdaptStatistic = Callable[[Sequence[float]], list[float]]
 
 
 def is_timm(part: nn.Module) -> bool:
     return hasattr(part, "reset_classifier") and hasattr(part, "get_classifier")
 
 
-def _around(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
+def _holders_of(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
     """The modules that hold any of these layers."""
     return [
         part
@@ -51,43 +53,48 @@ def _around(module: nn.Module, paths: Sequence[str]) -> list[nn.Module]:
     ]
 
 
-def _follow(part: nn.Module, names: Sequence[str], old: int, new: int) -> None:
+def _update_counts(part: nn.Module, names: Sequence[str], old: int, new: int) -> None:
+    """Set each of these attributes to `new`, if it is `old` now."""
     for name in names:
         value = vars(part).get(name)
         if type(value) is int and value == old:
             setattr(part, name, new)
 
 
-def _update(part: nn.Module, name: str, changes: dict[str, Any]) -> None:
+def _update_settings(part: nn.Module, name: str, changes: dict[str, Any]) -> None:
     """Change those keys that a dict of settings has, in a copy: other models may share it."""
     settings = vars(part).get(name)
     if isinstance(settings, dict):
         setattr(part, name, {key: changes.get(key, value) for key, value in settings.items()})
 
 
-def follow_classes(module: nn.Module, paths: Sequence[str], old: int, plan: list[int]) -> None:
-    """`paths` are the heads. A backbone has 0 classes."""
+def update_classes(module: nn.Module, paths: Sequence[str], old: int, plan: list[int]) -> None:
+    """Update the model's counts and names of classes, after the heads at `paths` have changed.
+
+    `old` is the former number of classes, which is 0 for a backbone.
+    """
     count = len(plan)
-    holders = _around(module, paths)
+    holders = _holders_of(module, paths)
     for part in module.modules():
         # A backbone inside the model has a count of its own.
         if part in holders or (old and not is_timm(part)):
-            _follow(part, _CLASS_COUNTS, old, count)
+            _update_counts(part, _CLASS_COUNTS, old, count)
             bins = vars(part).get("reg_max")  # for each of a box's four sides, from YOLOv8 on
-            box_entries = 4 * bins if isinstance(bins, int) else FIRST_CLASS
-            _follow(part, _ENTRY_COUNTS, old + box_entries, count + box_entries)
+            box_entries = BOX_ENTRIES * bins if isinstance(bins, int) else FIRST_CLASS
+            _update_counts(part, _ENTRY_COUNTS, old + box_entries, count + box_entries)
     for part in dict.fromkeys([*holders, *whole_modules(module)]):
-        _follow_names(part, old, plan)
+        _update_names(part, old, plan)
     for part in holders:
         if is_timm(part):
-            _follow_timms_classes(part, old, plan)
-        _update(part, "yaml", {"nc": count})
+            _update_timm_classes(part, old, plan)
+        _update_settings(part, "yaml", {"nc": count})
         if hasattr(part, "init_criterion") and hasattr(part, "criterion"):
             delattr(part, "criterion")  # ultralytics builds its loss again, for the new count
-    _follow_cfg(module)
+    _update_cfgs(module)
 
 
-def _follow_names(part: nn.Module, old: int, plan: list[int]) -> None:
+def _update_names(part: nn.Module, old: int, plan: list[int]) -> None:
+    """Update each list or dict with a name for every old class. A dict keeps its direction."""
     for key in NAME_KEYS:
         value = vars(part).get(key)
         if not isinstance(value, list | tuple | dict) or len(value) != old:
@@ -103,7 +110,8 @@ def _follow_names(part: nn.Module, old: int, plan: list[int]) -> None:
             setattr(part, key, dict(enumerate(new)))
 
 
-def _follow_timms_classes(part: nn.Module, old: int, plan: list[int]) -> None:
+def _update_timm_classes(part: nn.Module, old: int, plan: list[int]) -> None:
+    """Update the count and the labels in a timm model's attribute and settings."""
     vars(part)["num_classes"] = len(plan)  # even if it was stale
     labels = name_list(vars(part).get("pretrained_cfg", {}).get("label_names"))
     changes = {
@@ -113,27 +121,32 @@ def _follow_timms_classes(part: nn.Module, old: int, plan: list[int]) -> None:
         "label_offset": 0,
     }
     for name in _TIMM_SETTINGS:
-        _update(part, name, changes)
+        _update_settings(part, name, changes)
 
 
-def follow_channels(
-    module: nn.Module, paths: Sequence[str], old: int, count: int, refit: Refit
+def update_channels(
+    module: nn.Module, paths: Sequence[str], old: int, count: int, adapt: AdaptStatistic
 ) -> None:
-    """`paths` are the first convolutions."""
-    for part in _around(module, paths):
-        _follow(part, _CHANNEL_COUNTS, old, count)
-        _update(part, "yaml", {"channels": count, "ch": count})
+    """Update the model's channel counts and normalisation, after its first layers have changed."""
+    for part in _holders_of(module, paths):
+        _update_counts(part, _CHANNEL_COUNTS, old, count)
+        _update_settings(part, "yaml", {"channels": count, "ch": count})
         for name in _TIMM_SETTINGS:
-            _update(part, name, _timms_input(vars(part).get(name), count, old, refit))
+            _update_settings(
+                part, name, _timm_input_changes(vars(part).get(name), count, old, adapt)
+            )
     for part in module.modules():
         for name in _NORMALISATION:
             values = vars(part).get(name)
             if isinstance(values, list | tuple) and len(values) == old:
-                setattr(part, name, refit(values))
-    _follow_cfg(module)
+                setattr(part, name, adapt(values))
+    _update_cfgs(module)
 
 
-def _timms_input(settings: Any, count: int, old: int, refit: Refit) -> dict[str, Any]:
+def _timm_input_changes(
+    settings: Any, count: int, old: int, adapt: AdaptStatistic
+) -> dict[str, Any]:
+    """Return the input sizes, means and deviations that timm's settings should now have."""
     if not isinstance(settings, dict):
         return {}
     changes: dict[str, Any] = {}
@@ -142,11 +155,12 @@ def _timms_input(settings: Any, count: int, old: int, refit: Refit) -> dict[str,
             changes[key] = (count, *settings[key][1:])
     for key in ("mean", "std"):
         if len(settings.get(key) or ()) == old:
-            changes[key] = tuple(refit(settings[key]))
+            changes[key] = tuple(adapt(settings[key]))
     return changes
 
 
-def _follow_cfg(module: nn.Module) -> None:
+def _update_cfgs(module: nn.Module) -> None:
+    """Give each part that came from `load` a cfg that describes its layers as they are now."""
     for part in module.modules():
         if isinstance(part, Darknet):
             with suppress(BadInput):  # it has outgrown its cfg, which `save` will say

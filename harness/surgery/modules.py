@@ -10,19 +10,22 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.surgery import metadata, rules
 from harness.surgery.attaching import attach_head, detach_heads
-from harness.surgery.dataflow import Size, first_layers, input_shape, trace_somehow
+from harness.surgery.dataflow import Size, first_layers, input_shape, trace_on_accepted_input
 from harness.surgery.editing import editing, replace_tensor, to_array
 from harness.surgery.families import is_a, known_heads
-from harness.surgery.finding import Runs, find_heads
+from harness.surgery.finding import Traces, find_heads
 from harness.surgery.heads import Heads, rebuild
 from harness.tracing.recording.model import Model, unwrapped
 from harness.tracing.recording.record import ancestry, trace
 
-M = TypeVar("M", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 def _network_of(model: Any) -> nn.Module:
-    """Without DataParallel, or ultralytics' YOLO, whose `train` starts a whole training run."""
+    """Return the network inside DataParallel or ultralytics' YOLO, or else the model itself.
+
+    YOLO has to be unwrapped because its `train` starts a whole training run.
+    """
     if is_a(model, "ultralytics", "Model"):
         model.predictor = None  # a cache, which holds a copy of the network
         model = model.model
@@ -32,28 +35,37 @@ def _network_of(model: Any) -> nn.Module:
 
 
 def set_input_channels(
-    model: M,
+    model: AnyModule,
     channels: int | None = None,
     *,
     fill: str = "zeros",
     order: Sequence[int] | None = None,
     seed: int = 0,
     size: Size = None,
-) -> M:
-    """Take `channels` inputs. `order` first selects or reorders the old ones: (2, 1, 0) is BGR."""
+) -> AnyModule:
+    """Change the model's first convolutions to take `channels` inputs, and return the model.
+
+    Args:
+        model: A model whose image goes straight to convolutions.
+        channels: The new number. Default: as many as `order` has.
+        fill: The kernels for new channels: "zeros", "normal", "mean" or "repeat".
+        order: Selects or reorders the old channels first. (2, 1, 0) is BGR.
+        seed: For `fill="normal"`.
+        size: The width and height of an input, for a model that accepts no usual one.
+    """
     module = _network_of(model)
     with editing(module) as remarks:
-        old, height, width = input_shape(trace_somehow(module, size))
+        old, height, width = input_shape(trace_on_accepted_input(module, size))
         paths = first_layers(module, (width, height))
         convolutions: list[Any] = [module.get_submodule(path) for path in paths]
         for conv in convolutions:
-            kernel = rules.refit_kernel(to_array(conv.weight), channels, fill, order, seed)
+            kernel = rules.adapt_kernel(to_array(conv.weight), channels, fill, order, seed)
             replace_tensor(conv, "weight", kernel, trainable=conv.weight.requires_grad)
             conv.in_channels = kernel.shape[1]
         count = convolutions[0].in_channels
-        refit = partial(rules.refit_statistic, count=count, fill=fill, order=order)
-        metadata.follow_channels(module, paths, old, count, refit)
-        trace(Model(module), (count, height, width))
+        adapt = partial(rules.adapt_statistic, count=count, fill=fill, order=order)
+        metadata.update_channels(module, paths, old, count, adapt)
+        trace(Model(module), (count, height, width))  # if it fails now, all is undone
         remarks.append(f"The model took {old} input channels, and now takes {count}.")
         if count > old and not all(conv.weight.requires_grad for conv in convolutions):
             remarks.append(f"Unfreeze {listed(paths)}, or the new channels will not be learnt.")
@@ -61,7 +73,7 @@ def set_input_channels(
 
 
 def set_classes(
-    model: M,
+    model: AnyModule,
     classes: int | None = None,
     *,
     keep: Sequence[int] | None = None,
@@ -69,7 +81,7 @@ def set_classes(
     head: str | Sequence[str] = (),
     seed: int = 0,
     size: Size = None,
-) -> M:
+) -> AnyModule:
     """Give every head `classes` outputs, or give a backbone a new head.
 
     Args:
@@ -83,16 +95,15 @@ def set_classes(
     """
     module = _network_of(model)
     with editing(module) as remarks:
-        runs = Runs(module, size)
-        heads = _heads(runs, anchors, head)
+        traces = Traces(module, size)
+        heads = _heads(traces, anchors, head)
         if heads.layers:
             plan = _plan(heads, classes, keep)
             for layer in heads.layers:
                 rebuild(module, layer, heads.classes, plan, seed)
             paths = heads.paths
-            remarks.append(
-                f"Kept {len(plan) - plan.count(-1)} classes, and added {plan.count(-1)}."
-            )
+            added = plan.count(rules.NEW)
+            remarks.append(f"Kept {len(plan) - added} classes, and added {added}.")
         else:
             if classes is None or keep:
                 raise BadInput(
@@ -100,20 +111,22 @@ def set_classes(
                     "number for a new head. If its last layer does score classes, pass it as head=."
                 )
             plan = rules.plan_classes(0, classes, [], detector=False)
-            paths = attach_head(runs, classes, seed)
+            paths = attach_head(traces, classes, seed)
             remarks.append("The model had no classifier, so it keeps every layer and gets one.")
-        metadata.follow_classes(module, paths, heads.classes, plan)
-        runs.repeat(heads.classes, None if heads.is_detector else len(plan))
+        metadata.update_classes(module, paths, heads.classes, plan)
+        traces.require_still_runs(heads.classes, None if heads.is_detector else len(plan))
     return model
 
 
-def _heads(runs: Runs, anchors: int | None, named: str | Sequence[str]) -> Heads:
+def _heads(traces: Traces, anchors: int | None, named: str | Sequence[str]) -> Heads:
+    """Return the heads that the user named, a known detector's, or those that data flow shows."""
     paths = [named] if isinstance(named, str) else list(named)
-    known = None if paths else known_heads(runs.module)
-    return known or find_heads(runs, anchors, paths)
+    known = None if paths else known_heads(traces.module)
+    return known or find_heads(traces, anchors, paths)
 
 
 def _plan(heads: Heads, classes: int | None, keep: Sequence[int] | None) -> list[int]:
+    """Return the plan of classes. A detector with a background always keeps that as class 0."""
     plan = rules.plan_classes(heads.classes, classes, keep, heads.is_detector)
     if not heads.has_background:
         return plan
@@ -125,15 +138,17 @@ def _plan(heads: Heads, classes: int | None, keep: Sequence[int] | None) -> list
     return [0, *plan[1:]]
 
 
-def drop_classifier(model: M, *, head: str | Sequence[str] = (), size: Size = None) -> M:
+def drop_classifier(
+    model: AnyModule, *, head: str | Sequence[str] = (), size: Size = None
+) -> AnyModule:
     """Replace every classifier with the identity, so that the model returns its features.
 
     `head` and `size` are as for `set_classes`.
     """
     module = _network_of(model)
     with editing(module) as remarks:
-        runs = Runs(module, size)
-        heads = _heads(runs, None, head)
+        traces = Traces(module, size)
+        heads = _heads(traces, None, head)
         if heads.is_detector:
             raise BadInput("Expected a classifier, found a detector. Take its backbone instead.")
         if not heads.layers:
@@ -141,18 +156,18 @@ def drop_classifier(model: M, *, head: str | Sequence[str] = (), size: Size = No
                 "The model has no classifier to drop: it ends in features already. If its last "
                 "layer does score classes, pass it as head=."
             )
-        detach_heads(runs, heads)
-        metadata.follow_classes(module, heads.paths, heads.classes, [])
-        runs.repeat(heads.classes, None)
+        detach_heads(traces, heads)
+        metadata.update_classes(module, heads.paths, heads.classes, [])
+        traces.require_still_runs(heads.classes, None)
         remarks.append("The model now returns its features.")
     return model
 
 
-def make_pool_adaptive(model: M, *, size: Size = None) -> M:
+def make_pool_adaptive(model: AnyModule, *, size: Size = None) -> AnyModule:
     """Make the last pool give its present output size for any input, so that other sizes work."""
     module = _network_of(model)
     with editing(module) as remarks:
-        traced = trace_somehow(module, size)
+        traced = trace_on_accepted_input(module, size)
         values = sorted(ancestry(traced.outputs), key=lambda value: value.op.number)
         pools = [value for value in values if "pool" in value.op.name or value.op.name == "mean"]
         if pools and (pools[-1].op.name == "mean" or "adaptive" in pools[-1].op.name):
@@ -172,6 +187,7 @@ def make_pool_adaptive(model: M, *, size: Size = None) -> M:
 
 
 def _adaptive(pool: nn.AvgPool2d | nn.MaxPool2d, height: int, width: int) -> nn.Module:
+    """Return a replacement for the pool that gives height × width cells for any input."""
     if (height, width) != (1, 1):  # its windows are not adaptive ones, so keep them
         return nn.Sequential(pool, nn.AdaptiveAvgPool2d((height, width)))
     return nn.AdaptiveAvgPool2d(1) if isinstance(pool, nn.AvgPool2d) else nn.AdaptiveMaxPool2d(1)

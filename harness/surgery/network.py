@@ -14,12 +14,14 @@ from harness.formats.params import Params
 from harness.surgery import rules
 
 Weights = dict[int, Params]
-_KEEP_CHANNELS = ("maxpool", "local_avgpool", "upsample", "crop", "dropout", "route")
+# These treat all channels alike, so they may stand before the first convolution.
+_CHANNEL_BLIND_KINDS = ("maxpool", "local_avgpool", "upsample", "crop", "dropout", "route")
 
 
 def _edited(
     net: Network, changes: list[tuple[cfg.Section, dict[str, int]]], touched: list[Layer]
 ) -> Network:
+    """Return the cfg with these changes. Only the `touched` layers may need other arrays."""
     new = parse_network(cfg.edit(net.text, changes), net.file)
     for before, after in zip(net.layers, new.layers, strict=True):
         same = before in touched or before.arrays == after.arrays
@@ -35,76 +37,97 @@ def set_channels(
     order: Sequence[int] | None,
     seed: int,
 ) -> tuple[Network, Weights]:
-    firsts, todo = [], list(net.readers[IMAGE])
+    """Return the cfg and the weights for `count` input channels. See `rules.adapt_kernel`."""
+    first_layers = _first_convolutions(net)
+    changed = dict(params)
+    for layer in first_layers:
+        layer.require(layer.index in params, "", "the source has no weights for this first layer.")
+        old = params[layer.index]
+        kernel = rules.adapt_kernel(old.arrays["kernel"], count, fill, order, seed)
+        changed[layer.index] = replace(old, arrays=old.arrays | {"kernel": kernel})
+        count = kernel.shape[1]
+    changes = [(net.section, {"channels": count or net.shape[0]})]
+    return _edited(net, changes, first_layers), changed
+
+
+def _first_convolutions(net: Network) -> list[Layer]:
+    """Return the convolutions that read the image. Refuses what needs its channels before them."""
+    found = []
+    todo = list(net.readers[IMAGE])
     while todo:
         layer = todo.pop()
         if layer.kind == "convolutional" and layer["groups"] == 1:
-            firsts.append(layer)
+            found.append(layer)
             continue
+        reads_one_whole_input = len(layer.sources) == 1 and layer.options.get("groups", 1) == 1
         layer.require(
-            layer.kind in _KEEP_CHANNELS
-            and len(layer.sources) == layer.options.get("groups", 1) == 1,
+            layer.kind in _CHANNEL_BLIND_KINDS and reads_one_whole_input,
             "",
             "it treats the image's channels one by one, so their number cannot change. Adapt the "
             "PyTorch module, and export that.",
         )
         todo += net.readers[layer.index]
-    changed = dict(params)
-    for layer in firsts:
-        layer.require(layer.index in params, "", "the source has no weights for this first layer.")
-        old = params[layer.index]
-        kernel = rules.refit_kernel(old.arrays["kernel"], count, fill, order, seed)
-        changed[layer.index] = replace(old, arrays=old.arrays | {"kernel": kernel})
-        count = kernel.shape[1]
-    return _edited(net, [(net.section, {"channels": count or net.shape[0]})], firsts), changed
-
-
-def _gives_scores(net: Network, last: Layer) -> bool:
-    is_judged = any(layer.kind in ("softmax", "cost") for layer in net.layers[last.index :])
-    return is_judged or last["activation"] in ("linear", "logistic")
+    return found
 
 
 def set_classes(
     net: Network, params: Weights, plan: list[int], seed: int
 ) -> tuple[Network, Weights]:
-    changes, rows = [], {}
-    for head in net.heads:
-        feeder = net.layers[head.sources[0]]
-        plain = "mask" in head.options and feeder.kind == "convolutional" and feeder["groups"] == 1
-        head.require(
-            plain, "", "classes can change only in an anchor head after a plain convolution."
-        )
-        head.require(head["classes"] == net.classes, "classes", f"expected classes={net.classes}.")
-        fixed = shapes.entries(head) - net.classes
-        rows[feeder.index] = rules.head_rows(plan, net.classes, len(head["mask"]), fixed)
-        changes.append((head.section, {"classes": len(plan)}))
-    if not net.heads:
-        last = net.weighted[-1] if net.weighted else net.output
-        if (
-            last.shape[0] != math.prod(net.output.shape)
-            or "kernel" not in last.arrays
-            or "tree_file" in net.output.options
-        ):
-            raise BadInput(
-                f"{last.place()}: expected a classifier's last layer, with one filter a class."
-            )
-        last.require(
-            _gives_scores(net, last),
-            "activation",
-            "its activation, with no [softmax] after it, shows a backbone and not a classifier. "
-            "Add a head to a copy of the cfg, and pass that as --into.",
-        )
-        rows[last.index] = np.array(plan)
+    """Return the cfg and the weights for the classes of `plan`."""
+    is_detector = bool(net.heads)
+    if is_detector:
+        filters_by_layer = {head.sources[0]: _head_filters(net, head, plan) for head in net.heads}
+    else:
+        filters_by_layer = {_classifier_layer(net).index: np.array(plan)}
+
+    changes = [(head.section, {"classes": len(plan)}) for head in net.heads]
     changed = dict(params)
-    for index, picked in rows.items():
+    for index, filters in filters_by_layer.items():
         layer = net.layers[index]
-        changes.append(
-            (layer.section, {"output" if layer.kind == "connected" else "filters": len(picked)})
-        )
+        width_key = "output" if layer.kind == "connected" else "filters"
+        changes.append((layer.section, {width_key: len(filters)}))
         if old := params.get(index):
             arrays = {
-                n: rules.pick_rows(n, a, picked, bool(net.heads), seed)
-                for n, a in old.arrays.items()
+                role: rules.pick_filters(role, array, filters, is_detector, seed)
+                for role, array in old.arrays.items()
             }
             changed[index] = replace(old, arrays=arrays)
-    return _edited(net, changes, [net.layers[index] for index in rows]), changed
+    touched = [net.layers[index] for index in filters_by_layer]
+    return _edited(net, changes, touched), changed
+
+
+def require_changeable_head(net: Network, head: Layer, follows_plain_convolution: bool) -> None:
+    """Refuse a head whose classes cannot be changed by picking its convolution's filters."""
+    head.require(
+        "mask" in head.options and follows_plain_convolution,
+        "",
+        "classes can change only in an anchor head after a plain convolution.",
+    )
+    head.require(head["classes"] == net.classes, "classes", f"expected classes={net.classes}.")
+
+
+def _head_filters(net: Network, head: Layer, plan: list[int]) -> np.ndarray:
+    """Plan the filters of the convolution before a detector's head."""
+    feeder = net.layers[head.sources[0]]
+    require_changeable_head(net, head, feeder.kind == "convolutional" and feeder["groups"] == 1)
+    box_entries = shapes.entries(head) - net.classes
+    return rules.plan_filters(plan, net.classes, len(head["mask"]), box_entries)
+
+
+def _classifier_layer(net: Network) -> Layer:
+    """Return the layer with one filter for each class. Refuses a backbone, which has none."""
+    last = net.weighted[-1] if net.weighted else net.output
+    has_a_filter_per_output = last.shape[0] == math.prod(net.output.shape)
+    has_class_tree = "tree_file" in net.output.options
+    if not has_a_filter_per_output or "kernel" not in last.arrays or has_class_tree:
+        raise BadInput(
+            f"{last.place()}: expected a classifier's last layer, with one filter a class."
+        )
+    is_used_as_scores = any(layer.kind in ("softmax", "cost") for layer in net.layers[last.index :])
+    last.require(
+        is_used_as_scores or last["activation"] in ("linear", "logistic"),
+        "activation",
+        "its activation, with no [softmax] after it, shows a backbone and not a classifier. "
+        "Add a head to a copy of the cfg, and pass that as --into.",
+    )
+    return last

@@ -1,4 +1,4 @@
-"""The places in a backbone where a classifier used to be."""
+"""Find a backbone's *slots*: the places where a classifier used to be, and a new one can go."""
 
 from contextlib import ExitStack
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from harness.surgery import endings
+from harness.surgery import last_layers
 from harness.surgery.dataflow import input_shape
 from harness.surgery.heads import width_of
 from harness.surgery.metadata import is_timm
@@ -17,18 +17,20 @@ from harness.tracing.recording.record import Trace, trace
 # It is a plain attribute, so that the model can be unpickled without this package.
 _DROPPED = "dropped_classifier_inputs"
 
-Features = tuple[int, ...]  # the shape of one image's
+Features = tuple[int, ...]  # the shape of one image's features
 
 
 def identity_for(layer: Any) -> nn.Identity:
+    """Return an identity to replace a classifier, which remembers that layer's input width."""
     identity = nn.Identity().train(layer.training)
     is_linear = layer.weight.ndim == 2
-    setattr(identity, _DROPPED, (layer.in_features,) if is_linear else (layer.in_channels, 1, 1))
+    features = (layer.in_features,) if is_linear else (layer.in_channels, 1, 1)
+    setattr(identity, _DROPPED, features)
     return identity
 
 
 def dropped_slots(module: nn.Module, traced: Trace) -> dict[str, Features]:
-    """Where `drop_classifier` has been, unless the model has got another head behind them."""
+    """Return the slots that `drop_classifier` left, unless another head now follows them."""
     parts = dict(module.named_modules())
     slots = {path: vars(part)[_DROPPED] for path, part in parts.items() if _DROPPED in vars(part)}
     if not slots:
@@ -38,8 +40,8 @@ def dropped_slots(module: nn.Module, traced: Trace) -> dict[str, Features]:
 
 
 def empty_slot(module: nn.Module, traced: Trace) -> dict[str, Features]:
-    """An identity that the pooled features pass last, as after `model.fc = nn.Identity()`."""
-    if len(traced.outputs) != 1 or not endings.is_pooled(traced.outputs[0]):
+    """Return the identity that pooled features pass last, as after `model.fc = nn.Identity()`."""
+    if len(traced.outputs) != 1 or not last_layers.is_pooled(traced.outputs[0]):
         return {}
     calls = _calls(module, traced)
     _, returned = calls[-1]
@@ -53,15 +55,15 @@ def empty_slot(module: nn.Module, traced: Trace) -> dict[str, Features]:
 
 
 def _calls(module: nn.Module, traced: Trace) -> list[tuple[str, object]]:
-    """Each module's path and output, in the order in which they finish."""
+    """Run the model, and return each module's path and output in the order in which they finish."""
     calls: list[tuple[str, object]] = []
 
-    def note(path: str, part: nn.Module, inputs: object, output: object) -> None:
+    def record_call(path: str, part: nn.Module, inputs: object, output: object) -> None:
         calls.append((path, output))
 
     with ExitStack() as hooks:
         for path, part in module.named_modules():
-            hooks.enter_context(part.register_forward_hook(partial(note, path)))
+            hooks.enter_context(part.register_forward_hook(partial(record_call, path)))
         trace(Model(module), input_shape(traced))
     return calls
 
@@ -72,7 +74,7 @@ def timm_model(module: nn.Module) -> Any:
 
 
 def is_headless_timm(module: nn.Module) -> bool:
-    """By the model's own word."""
+    """Whether it is a timm model whose own `get_classifier` gives nothing with parameters."""
     own = timm_model(module)
     if own is None:
         return False

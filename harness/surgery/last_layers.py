@@ -1,4 +1,7 @@
-"""What follows a model's last kernel shows whether that makes scores or features."""
+"""Tell from what follows a model's last kernel whether that makes class scores or features.
+
+An `end` is one of the values that `raw_heads` returns.
+"""
 
 import math
 from collections import defaultdict
@@ -12,8 +15,8 @@ _RESAMPLINGS = ("pool", "upsample", "dropout")
 _OTHER_ACTIVATIONS = ("gelu", "elu", "celu", "softplus")  # than darknet's
 
 
-def last_chain(end: Value) -> list[Op]:
-    """A last layer's operations, from its kernel to the raw output."""
+def ops_from_kernel(end: Value) -> list[Op]:
+    """Return a last layer's operations: its kernel, and then any scalings up to `end`."""
     ops = [end.op]
     while ops[0].name not in KERNELS:
         ops.insert(0, ops[0].inputs[0].op)
@@ -21,17 +24,19 @@ def last_chain(end: Value) -> list[Op]:
 
 
 def is_normalised(end: Value) -> bool:
-    return any("norm" in op.name for op in last_chain(end))
+    return any("norm" in op.name for op in ops_from_kernel(end))
 
 
 def softmaxes_after(traced: Trace, ends: list[Value]) -> list[Op]:
+    """Return the softmaxes that lie between these last layers and the model's outputs."""
     used = {value.op for value in ancestry(traced.outputs)}
     return [op for op in ops_after(traced, ends) if "softmax" in op.name and op in used]
 
 
 def makes_features(traced: Trace, end: Value, ends: list[Value]) -> bool:
-    """Scores are only resampled, averaged or decoded. Features are activated, normed or added to.
+    """Whether the model goes on to treat `end` as features, and not as scores.
 
+    Scores are only resampled, averaged or decoded. Features are activated, normalised or added to.
     `ends` are all the last layers, whose scores may be added to each other.
     """
     later = ops_after(traced, ends)
@@ -39,13 +44,14 @@ def makes_features(traced: Trace, end: Value, ends: list[Value]) -> bool:
     used = {value.op for value in ancestry(traced.outputs)}
     readers = defaultdict(list)
     for op in later:
-        for value in op.inputs if op in used else ():
-            readers[value].append(op)
+        if op in used:
+            for value in op.inputs:
+                readers[value].append(op)
     todo = [end]
     while todo:
         value = todo.pop()
         for op in readers.pop(value, ()):
-            if _is_hidden(op):
+            if _is_hidden_layer_op(op):
                 return True
             if not _keeps_meaning(op, value):
                 continue
@@ -56,7 +62,8 @@ def makes_features(traced: Trace, end: Value, ends: list[Value]) -> bool:
     return False
 
 
-def _is_hidden(op: Op) -> bool:
+def _is_hidden_layer_op(op: Op) -> bool:
+    """Whether it is a normalisation, or any activation but the sigmoid, which scores have too."""
     activation = idioms.activation(idioms.simplified(op))
     if activation:
         return activation["activation"] != "logistic"
@@ -64,14 +71,17 @@ def _is_hidden(op: Op) -> bool:
 
 
 def _keeps_meaning(op: Op, value: Value) -> bool:
-    """A slice does not: it is how a detector starts to decode."""
+    """Whether the result is still scores if `value` was, or still features.
+
+    That is not so for a slice, which is how a detector starts to decode.
+    """
     if movement.moves(op):
         return math.prod(op.results[0].shape) == math.prod(value.shape)
     return op.name in _ARITHMETIC or any(word in op.name for word in _RESAMPLINGS)
 
 
 def is_pooled(value: Value) -> bool:
-    """One vector for the whole image."""
+    """Whether it is one vector for the whole image."""
     return value.shape[:1] == (1,) and value.shape[2:] in ((), (1, 1)) and len(value.shape) > 1
 
 
@@ -81,11 +91,13 @@ def _covers_the_image(traced: Trace, value: Value) -> bool:
 
 def is_returned_whole(traced: Trace, end: Value) -> bool:
     """Whether its filters end as one vector for the image or for each pixel, and not as boxes."""
-    alike = [y for y in traced.outputs if y.shape[1:2] == end.shape[1:2]]
-    return is_pooled(end) or any(is_pooled(y) or _covers_the_image(traced, y) for y in alike)
+    alike = [output for output in traced.outputs if output.shape[1:2] == end.shape[1:2]]
+    return is_pooled(end) or any(
+        is_pooled(output) or _covers_the_image(traced, output) for output in alike
+    )
 
 
 def upsamples_to_the_image(traced: Trace) -> bool:
-    """As a segmentation model does, and no YOLO."""
+    """Whether an output is upsampled to the image's size, as in segmentation and in no YOLO."""
     upsamples = any("upsample" in op.name or op.args.get("transposed") for op in traced.ops)
-    return upsamples and any(_covers_the_image(traced, y) for y in traced.outputs)
+    return upsamples and any(_covers_the_image(traced, output) for output in traced.outputs)
