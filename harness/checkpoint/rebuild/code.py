@@ -11,7 +11,7 @@ from torch import nn
 
 from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild
 from harness.checkpoint.rebuild.side_effects import contained_side_effects
-from harness.checkpoint.rebuild.vetting import objection
+from harness.checkpoint.rebuild.vetting import objection, top_package
 from harness.errors import BadInput
 from harness.files import StrPath
 from harness.imports import found_in, put_first
@@ -27,7 +27,7 @@ LIBRARY_PARTS = (
     "ultralytics.nn.modules",
     "ultralytics.nn.tasks",
 )
-_LIBRARIES = {part.partition(".")[0] for part in LIBRARY_PARTS}
+_LIBRARIES = set(map(top_package, LIBRARY_PARTS))
 # What has moved since older versions pickled it. Ultralytics' own loader renames the same classes.
 _MOVED = {
     "ultralytics.nn.modules.block.Silence": "torch.nn.modules.linear.Identity",
@@ -47,7 +47,7 @@ class Code:
             put_first(str(self.folder), over_installed=True)
 
     def module_class(self, name: str) -> type[nn.Module]:
-        """`name` is as the pickle has it, such as models.yolo.Detect."""
+        """Import and vet the class that a pickle names, such as models.yolo.Detect."""
         if name not in self._classes:
             self._classes[name] = self._vetted(_MOVED.get(name, name))
         return self._classes[name]
@@ -55,42 +55,50 @@ class Code:
     @property
     def origins(self) -> list[str]:
         """Where the classes came from so far, for the user to read."""
-        packages = {found.__module__.partition(".")[0] for found in self._classes.values()}
-        origins = {self._origin(package) for package in packages - {"torch"} or packages}
-        return sorted(origins)
+        packages = self._packages()
+        if packages != {"torch"}:  # every model has torch's, so it is named only by itself
+            packages.discard("torch")
+        return sorted({self._origin(package) for package in packages})
 
     @property
     def used_its_folder(self) -> bool:
-        packages = (found.__module__.partition(".")[0] for found in self._classes.values())
-        return any(map(self._is_in_folder, packages))
+        """Whether any class so far came from --code."""
+        return any(map(self._is_in_folder, self._packages()))
+
+    def _packages(self) -> set[str]:
+        return {top_package(found.__module__) for found in self._classes.values()}
 
     def _origin(self, package: str) -> str:
         if self._is_in_folder(package):
             return f"the code in {self.folder}"
-        return f"{package} {getattr(sys.modules[package], '__version__', '')}".strip()
+        version = getattr(sys.modules[package], "__version__", "")
+        return f"{package} {version}".strip()
 
     def _vetted(self, name: str) -> type[nn.Module]:
+        """Return the class, if it is a plain layer from a place that is allowed."""
         module_name, _, class_name = name.rpartition(".")
         self._require_importable(module_name, class_name)
         # Not getattr, which lets a module import more on demand.
         found = _imported(module_name).get(class_name)
         if found is None:
             raise CannotRebuild(
-                f"{self._origin(name.partition('.')[0])} has no {name}. Install the version that "
+                f"{self._origin(top_package(name))} has no {name}. Install the version that "
                 "trained the model, or pass a clone of it as --code DIR."
             )
         if not isinstance(found, type) or not issubclass(found, nn.Module):
             raise CannotRebuild(f"{name} is no class of nn.Module. {USE_A_FACTORY}")
         home = found.__module__  # an allowed module may have imported it from anywhere
-        if not (_is_library_part(home) or self._is_in_folder(home.partition(".")[0])):
+        if not (_is_library_part(home) or self._is_in_folder(top_package(home))):
             raise CannotRebuild(f"{name} is from {home}, which is not used. {USE_A_FACTORY}")
         if reason := objection(found):
             raise CannotRebuild(f"{name} is not a plain layer: {reason}. {USE_A_FACTORY}")
         return found
 
     def _require_importable(self, module_name: str, class_name: str) -> None:
+        """Refuse, before anything is imported, a module that is not allowed or not there."""
         name = f"{module_name}.{class_name}"
         parts = module_name.split(".")
+        package = parts[0]
         if not all(part.isidentifier() for part in [*parts, class_name]):
             raise CannotRebuild(f"{name!r} is not the name of a class. {USE_A_FACTORY}")
         if "__main__" in parts:
@@ -99,12 +107,12 @@ class Code:
                 f"{USE_A_FACTORY}"
             )
         if _is_library_part(module_name):
-            if not importlib.util.find_spec(parts[0]):
+            if not importlib.util.find_spec(package):
                 raise CannotRebuild(
-                    f"it needs {parts[0]}. Run `pip install {parts[0]}`, or pass a clone of it as "
+                    f"it needs {package}. Run `pip install {package}`, or pass a clone of it as "
                     "--code DIR."
                 )
-        elif not self.folder and parts[0] in _LIBRARIES:
+        elif not self.folder and package in _LIBRARIES:
             raise CannotRebuild(
                 f"{name} is not among that library's layers and models. If you added it, pass "
                 f"your clone as --code DIR. Or: {USE_A_FACTORY}"
@@ -119,9 +127,9 @@ class Code:
                 f"expected the class {class_name} in {self.folder.joinpath(*parts)}.py, found "
                 "none. Pass the top folder of the code that trained it as --code, in that version."
             )
-        elif not self._is_in_folder(parts[0]):
+        elif not self._is_in_folder(package):
             raise CannotRebuild(
-                f"another package named {parts[0]} hides the one in {self.folder}. Give that one "
+                f"another package named {package} hides the one in {self.folder}. Give that one "
                 "an __init__.py, or run from another folder."
             )
 
@@ -130,11 +138,19 @@ class Code:
 
 
 def _is_library_part(module_name: str) -> bool:
-    return any(f"{module_name}.".startswith(f"{part}.") for part in LIBRARY_PARTS)
+    return any(_is_within(module_name, part) for part in LIBRARY_PARTS)
+
+
+def _is_within(module_name: str, package: str | None) -> bool:
+    """Return whether the module is that package, or lies inside it."""
+    return f"{module_name}.".startswith(f"{package}.")
 
 
 def _defines(folder: Path, parts: list[str], class_name: str) -> bool:
-    """Read before anything is imported, since a clone also has scripts that act on import."""
+    """Return whether the module with these `parts` to its name defines the class.
+
+    Its text is read and not imported, since a clone also has scripts that act on import.
+    """
     package = folder.joinpath(*parts[:-1])
     spec = PathFinder.find_spec(parts[-1], [str(package)])
     if not spec or not spec.origin or not spec.origin.endswith(".py"):
@@ -147,7 +163,10 @@ def _defines(folder: Path, parts: list[str], class_name: str) -> bool:
 
 
 def _subclass_names(tree: ast.Module) -> set[str]:
-    """With the old names that a file keeps for old checkpoints, as in `Model = DetectionModel`."""
+    """Return the names of the file's classes that have a base.
+
+    They include the aliases that it keeps for old checkpoints, as in `Model = DetectionModel`.
+    """
     names = {node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef) and node.bases}
     for statement in tree.body:
         match statement:
@@ -157,14 +176,14 @@ def _subclass_names(tree: ast.Module) -> set[str]:
 
 
 def _imported(module_name: str) -> dict[str, object]:
-    """What the module holds. Empty if this version of its package has no such module."""
+    """Import a module and return its names. There are none if its package has no such module."""
     if module := sys.modules.get(module_name):
         return vars(module)
     try:
         with contained_side_effects():
             return vars(importlib.import_module(module_name))
     except ModuleNotFoundError as error:
-        if f"{module_name}.".startswith(f"{error.name}."):
+        if _is_within(module_name, error.name):
             return {}
         raise CannotRebuild(
             f"{module_name} imports {error.name}, which is missing. Install the package that has "

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from harness import torch_private
 from harness.checkpoint.load import MAX_ITEMS, Checkpoint
 from harness.checkpoint.rebuild.code import Code
 from harness.checkpoint.rebuild.refusal import USE_A_FACTORY, CannotRebuild, Withheld
@@ -18,23 +19,22 @@ from harness.checkpoint.rebuild.updates import update
 from harness.checkpoint.unpickle import StandIn, attributes, is_module, numpy_value
 
 MAX_NESTING = 100  # of modules and containers together, well inside Python's recursion limit
-# A view, such as a broadcast grid, has more values than the file stores. Copying spells them out.
+# A view, such as a broadcast grid, has more values than the file stores, and its copy holds them
+# all. This many are 256 MiB: far more than any grid, and too few to exhaust the memory.
 MAX_UNSTORED_VALUES = 1 << 26
 
-_PLAIN = (NoneType, bool, int, float, complex, str, bytes, torch.Size, torch.dtype)
+_PLAIN_TYPES = (NoneType, bool, int, float, complex, str, bytes, torch.Size, torch.dtype)
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
-_OF_INTEGERS = {"builtins.range": range, "builtins.slice": slice}
+_MADE_OF_INTEGERS = {"builtins.range": range, "builtins.slice": slice}
 # What `fuse()` puts in the place of `forward`: in ultralytics and YOLOv5, and in YOLOv7.
 _FUSED_FORWARDS = ("forward_fuse", "fuseforward")
 _DATA_PARALLEL = "torch.nn.parallel.data_parallel.DataParallel"
-_TABLES = {"_parameters": Tensor, "_buffers": Tensor, "_modules": nn.Module}
-_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def rebuild(checkpoint: Checkpoint, code: Code) -> nn.Module:
-    """In float32 and in eval mode. `checkpoint` has to hold a pickled model."""
+    """Return the checkpoint's pickled model, in float32 and in eval mode. It has to hold one."""
     try:
-        module = _Builder(checkpoint, code).value(checkpoint.modules[""], "model", 0)
+        module = _Builder(checkpoint, code).value(checkpoint.modules[""], place="model", depth=0)
         if type(module).forward is nn.Module.forward:
             raise CannotRebuild(f"a {type(module).__name__} has no forward. {USE_A_FACTORY}")
     except CannotRebuild as error:
@@ -47,6 +47,8 @@ def rebuild(checkpoint: Checkpoint, code: Code) -> nn.Module:
 
 
 class _Builder:
+    """Copies what was unpickled, within limits on the items, their nesting and their values."""
+
     def __init__(self, checkpoint: Checkpoint, code: Code) -> None:
         self.file = checkpoint.path
         self.code = code
@@ -55,13 +57,13 @@ class _Builder:
         self.values_left = self.file.stat().st_size + MAX_UNSTORED_VALUES
 
     def value(self, thing: Any, place: str, depth: int) -> Any:
-        """A copy that holds only data and vetted modules. `place` is its path, for messages."""
+        """Return a copy with only data and vetted modules. `place` is its path, for messages."""
         self.items_left -= 1
         if self.items_left < 0 or depth > MAX_NESTING:
             raise CannotRebuild(
                 f"it is past the limit of {MAX_ITEMS:,} items, {MAX_NESTING} deep. {USE_A_FACTORY}"
             )
-        if type(thing) in _PLAIN:
+        if type(thing) in _PLAIN_TYPES:
             return thing
         if id(thing) not in self.built:
             self.built[id(thing)] = self._new_value(thing, place, depth + 1)
@@ -80,7 +82,8 @@ class _Builder:
                 for key, item in dict.items(thing)  # a pickle can give it another `items`
             )
         if is_module(thing) and thing.pickled_as == _DATA_PARALLEL:
-            return self.value(attributes(thing)["_modules"]["module"], place, depth)
+            children = attributes(thing)[torch_private.CHILDREN_TABLE]
+            return self.value(children["module"], place, depth)
         if is_module(thing):
             return self._module(thing, place, depth)
         if isinstance(thing, StandIn) and thing.pickled_as in _NAMESPACES:
@@ -100,14 +103,16 @@ class _Builder:
         self.values_left -= plain.numel()
         if self.values_left < 0:
             raise CannotRebuild(f"{place} has far more values than the file. {USE_A_FACTORY}")
-        copy = plain.to(torch.float32 if plain.is_floating_point() else plain.dtype, copy=True)
+        dtype = torch.float32 if plain.is_floating_point() else plain.dtype
+        copy = plain.to(dtype, copy=True)
         if isinstance(tensor, nn.Parameter):
             return nn.Parameter(copy, requires_grad=tensor.requires_grad)
         return copy
 
     def _module(self, pickled: StandIn, place: str, depth: int) -> nn.Module:
+        """Make an instance of the vetted class without calling its `__init__`, and fill it."""
         state = dict(dict.items(attributes(pickled)))
-        if any(state.get(hooks) for hooks in _FORWARD_HOOKS):
+        if torch_private.has_forward_hooks(state):
             raise CannotRebuild(
                 f"{place} has a forward hook, which is a function. Remove it before saving. Or: "
                 f"{USE_A_FACTORY}"
@@ -129,20 +134,20 @@ class _Builder:
     def _register_parts(
         self, module: nn.Module, state: dict[str, Any], place: str, depth: int
     ) -> None:
-        for table, kind in _TABLES.items():
+        """Give the module its parameters, buffers and children."""
+        for table, kind in torch_private.PART_TABLES.items():
             for name, thing in dict.items(attributes(state.get(table))):
                 if not isinstance(name, str) or not name:
                     raise CannotRebuild(f"{place} has a part without a name. {USE_A_FACTORY}")
                 part = self.value(thing, f"{place}.{name}", depth)
                 if part is not None and not isinstance(part, kind):
                     raise CannotRebuild(f"{place}.{name} is no {kind.__name__}. {USE_A_FACTORY}")
-                vars(module)[table][name] = part
-        unsaved = state.get("_non_persistent_buffers_set", ())
-        module._non_persistent_buffers_set = {name for name in module._buffers if name in unsaved}
+                torch_private.set_part(module, table, name, part)
+        torch_private.restore_non_persistent(module, state)
 
 
 def _require_free_name(module: nn.Module, name: str, thing: object, place: str) -> None:
-    """An attribute would hide a method of the same name."""
+    """Refuse an attribute that would hide a method of the same name."""
     if name == "type" and isinstance(thing, str):  # every YOLO notes its layers' classes there
         return
     hidden = inspect.getattr_static(type(module), name, None)
@@ -151,28 +156,41 @@ def _require_free_name(module: nn.Module, name: str, thing: object, place: str) 
 
 
 def _fused_forward(pickled: StandIn, thing: object) -> str | None:
-    """A bound method is pickled as getattr(module, name). The name that is returned is ours."""
+    """Return which of `_FUSED_FORWARDS` the thing is, if it is that method of this module.
+
+    A bound method is pickled as getattr(module, name). The result is our string, not the file's.
+    """
     if not isinstance(thing, StandIn) or thing.pickled_as != "builtins.getattr":
         return None
-    return next((name for name in _FUSED_FORWARDS if thing.args == (pickled, name)), None)
+    for name in _FUSED_FORWARDS:
+        if thing.args == (pickled, name):
+            return name
+    return None
 
 
 def _as_data(thing: StandIn) -> object:
-    """The values that pickle spells as a call, made without that call. None for anything else."""
+    """Return data that pickle stores as a call, without making that call. Otherwise None."""
     is_of_integers = all(type(argument) in (int, NoneType) for argument in thing.args)
-    if thing.pickled_as in _OF_INTEGERS and is_of_integers:
-        return _OF_INTEGERS[thing.pickled_as](*thing.args)
+    if thing.pickled_as in _MADE_OF_INTEGERS and is_of_integers:
+        return _MADE_OF_INTEGERS[thing.pickled_as](*thing.args)
     if thing.pickled_as.startswith("numpy."):
         return numpy_value(thing)
     return _enum_member(thing)
 
 
 def _enum_member(thing: StandIn) -> Enum | None:
-    """Nothing is imported for it: code that compares with a member has imported its class."""
+    """Return the member of an enum that the thing stands for, if any.
+
+    Nothing is imported for it: code that compares with a member has imported its class.
+    """
     module_name, _, class_name = thing.pickled_as.rpartition(".")
-    found = getattr(sys.modules.get(module_name), "__dict__", {}).get(class_name)
+    module_contents = getattr(sys.modules.get(module_name), "__dict__", {})
+    found = module_contents.get(class_name)
     if not isinstance(found, type) or not issubclass(found, Enum):
         return None
-    if len(thing.args) != 1 or type(thing.args[0]) not in _PLAIN:
+    if len(thing.args) != 1 or type(thing.args[0]) not in _PLAIN_TYPES:
         return None
-    return next((member for member in found if member.value == thing.args[0]), None)
+    for member in found:
+        if member.value == thing.args[0]:
+            return member
+    return None

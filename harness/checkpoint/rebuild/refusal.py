@@ -8,7 +8,7 @@ USE_A_FACTORY = "Build the model yourself, and pass --model MODULE:FACTORY."
 
 
 class CannotRebuild(BadInput):
-    """The checkpoint's tensors can still be used, with a cfg or with --model."""
+    """The pickled model cannot be run. Its tensors can still be used, with a cfg or --model."""
 
 
 class Withheld:

@@ -1,5 +1,6 @@
 """Import training code without letting it install, go online, or change the caller's process."""
 
+import importlib
 import logging
 import os
 import sys
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from harness.imports import forget_afterwards
+from harness.torch_private import restored_print_options
 
 _ENVIRONMENT = {
     "YOLO_OFFLINE": "true",
@@ -32,22 +34,17 @@ _PATCHED = {
 
 @contextmanager
 def contained_side_effects() -> Iterator[None]:
+    """Keep the imports inside it offline, and afterwards undo the settings that they change."""
     had_ultralytics = "ultralytics" in sys.modules
     with ExitStack() as afterwards:
         settings_folder = afterwards.enter_context(tempfile.TemporaryDirectory())
         afterwards.enter_context(_environment(_ENVIRONMENT | {"YOLO_CONFIG_DIR": settings_folder}))
         afterwards.enter_context(warnings.catch_warnings(action="ignore"))
         afterwards.enter_context(np.printoptions())
-        afterwards.enter_context(torch._tensor_str.printoptions())
-        with suppress(ImportError):  # OpenCV need not be installed
-            import cv2
-
-            afterwards.callback(cv2.setNumThreads, cv2.getNumThreads())
-        afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+        afterwards.enter_context(restored_print_options())
+        _restore_thread_counts(afterwards)
         _restore_functions(afterwards)
-        for logger in (logging.getLogger(), logging.getLogger("ultralytics")):
-            afterwards.callback(setattr, logger, "handlers", list(logger.handlers))
-            afterwards.callback(logger.setLevel, logger.level)
+        _restore_loggers(afterwards)
         try:
             yield
         finally:
@@ -55,16 +52,31 @@ def contained_side_effects() -> Iterator[None]:
                 forget_afterwards("ultralytics")
 
 
+def _restore_thread_counts(afterwards: ExitStack) -> None:
+    with suppress(ImportError):  # OpenCV need not be installed
+        import cv2
+
+        afterwards.callback(cv2.setNumThreads, cv2.getNumThreads())
+    afterwards.callback(torch.set_num_threads, torch.get_num_threads())
+
+
+def _restore_loggers(afterwards: ExitStack) -> None:
+    for logger in (logging.getLogger(), logging.getLogger("ultralytics")):
+        afterwards.callback(setattr, logger, "handlers", list(logger.handlers))
+        afterwards.callback(logger.setLevel, logger.level)
+
+
 def _restore_functions(afterwards: ExitStack) -> None:
     for module_name, names in _PATCHED.items():
         with suppress(ImportError):  # OpenCV need not be installed
-            module = __import__(module_name, fromlist=names)
+            module = importlib.import_module(module_name)
             for name in names:
                 afterwards.callback(setattr, module, name, getattr(module, name))
 
 
 @contextmanager
 def _environment(changes: dict[str, str]) -> Iterator[None]:
+    """Set these variables, and afterwards restore all, including any that the code has set."""
     before = dict(os.environ)
     os.environ.update(changes)
     try:

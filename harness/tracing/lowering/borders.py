@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.formats.params import Params
 from harness.tracing.lowering import graph
-from harness.tracing.lowering.graph import Node
+from harness.tracing.lowering.graph import Node, Pads
 from harness.tracing.recording.record import Op
 
 
@@ -24,48 +24,56 @@ class _Edge:
 
 
 def convolution_with_border(
-    source: Node,
+    input_node: Node,
     origin: Op,
     params: Params,
     stride: tuple[int, int],
-    pads: tuple[int, ...],
+    pads: Pads,
     reach: int,
 ) -> Node:
-    """Each of `pads` is 0 or 1. A border cell repeats the one that is `reach` cells further in."""
+    """Return a convolution whose border repeats the cells that lie `reach` cells further in.
+
+    Each of `pads` is 0 or 1.
+    """
     kernel = params.arrays["kernel"]
-    plain = graph.convolution(source, origin, params, stride, pads)
+    plain = graph.convolution(input_node, origin, params, stride, pads)
     if plain.kind == "foreign":
         return plain
-    _, height, width = source.shape
+    _, height, width = input_node.shape
     vertical = _edges(height, kernel.shape[2], stride[0], pads[2:], reach)
     horizontal = _edges(width, kernel.shape[3], stride[1], pads[:2], reach)
     ones = graph.ones_like(plain, origin)
     terms = [plain]
     for row, column in itertools.product(vertical, horizontal):
-        if row.outward or column.outward:
-            moved = row.taps @ kernel @ column.taps.T
-            missing = graph.made_up(source, origin, moved, stride=stride, pads=pads)
-            mask = _edge_mask(ones, origin, len(kernel), row.outward, column.outward)
-            terms.append(graph.product(mask, missing, origin))
+        if not row.outward and not column.outward:  # that term is the plain convolution
+            continue
+        moved_taps = row.taps @ kernel @ column.taps.T
+        missing = graph.synthetic_conv(input_node, origin, moved_taps, stride=stride, pads=pads)
+        mask = _edge_mask(ones, origin, len(kernel), row.outward, column.outward)
+        terms.append(graph.product(mask, missing, origin))
     return graph.total(terms, origin)
 
 
 def _edges(length: int, size: int, stride: int, pads: tuple[int, ...], reach: int) -> list[_Edge]:
+    """Return an entry for the whole axis, and one for each end at which a window overhangs."""
     before, after = pads
     taps = np.eye(size, dtype=np.float32)
     edges = [_Edge(0, taps)]
     if before:
         edges.append(_Edge(-1, np.outer(taps[reach], taps[0])))
-    if after and (before + length + after - size) % stride == 0:  # or no window gets that far
+    last_window_reaches_the_end = (before + length + after - size) % stride == 0
+    if after and last_window_reaches_the_end:
         edges.append(_Edge(1, np.outer(taps[-1 - reach], taps[-1])))
     return edges
 
 
 def _edge_mask(ones: Node, origin: Op, channels: int, down: int, right: int) -> Node:
-    """1 where the neighbours in the given directions all lie outside the map, and otherwise 0."""
+    """Return 1 where the neighbours in these directions all lie outside the map, and else 0."""
     kernel = np.zeros((channels, 1, 3, 3))
     if down:
         kernel[:, 0, 1 + down, 1] = -1
     if right:
         kernel[:, 0, 1, 1 + right] = -1
-    return graph.made_up(ones, origin, kernel, 1.0, "relu", pads=(1, 1, 1, 1))
+    return graph.synthetic_conv(
+        ones, origin, kernel, bias=1.0, activation="relu", pads=(1, 1, 1, 1)
+    )

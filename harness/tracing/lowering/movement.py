@@ -1,4 +1,8 @@
-"""Views, slices and shuffles. Replaying them on indices shows what they amount to."""
+"""Views, slices and shuffles: the operations that move values and compute nothing.
+
+They have no handlers. A chain of them is replayed on a tensor of indices, which shows what it
+amounts to, however the model wrote it.
+"""
 
 import math
 
@@ -11,78 +15,115 @@ from harness.tracing.lowering.copying import copied
 from harness.tracing.lowering.graph import Node
 from harness.tracing.recording.record import Op, Value
 
-_SAME = {"clone", "alias", "detach", "_to_copy"}
+_COPIES = {"clone", "alias", "detach", "_to_copy"}
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
-_SHUFFLES = {"permute", "transpose", "t", "slice", "select", "split", "split_with_sizes", "unbind"}
-_SHUFFLES |= {"expand", "repeat", "flip", "index", "index_select", "as_strided"}
-_SHUFFLES |= {"pixel_unshuffle", "channel_shuffle"}
+_KEEP_ORDER = _COPIES | _RESHAPES
+_CHANGE_ORDER = {
+    *("permute", "transpose", "t", "flip", "pixel_unshuffle", "channel_shuffle"),
+    *("slice", "select", "split", "split_with_sizes", "unbind"),
+    *("expand", "repeat", "index", "index_select", "as_strided"),
+}
+_EXACT_TYPES = (None, torch.float32, torch.float64)  # a conversion to any other rounds
 
 
 def moves(op: Op) -> bool:
-    exact = op.args.get("dtype") in (None, torch.float32, torch.float64)
-    named = op.name in _SAME | _RESHAPES | _SHUFFLES
-    return named and exact and op.inputs == [op.args["self"]]
+    """Return whether the operation only moves values, in a way that the image does not decide."""
+    if op.name not in _KEEP_ORDER and op.name not in _CHANGE_ORDER:
+        return False
+    return op.args.get("dtype") in _EXACT_TYPES and op.inputs == [op.args["self"]]
 
 
 def root(value: Value) -> Value:
+    """Return the last computed value from which this one was made by moves alone."""
     while moves(value.op):
         value = value.op.args["self"]
     return value
 
 
-def _indices(value: Value) -> torch.Tensor:
-    op = value.op
-    if not moves(op):
-        return torch.arange(math.prod(value.shape), dtype=torch.int32).view(value.shape)
-    source = _indices(op.args["self"])
-    if op.name in _SAME | _RESHAPES:
-        return source.reshape(value.shape)
-    result = op.function(**op.args | {"self": source.clone()})
-    return result if isinstance(result, torch.Tensor) else result[value.slot]
-
-
-def moved(source: Node, value: Value, literal: bool = False) -> Node:
-    """The node for `value`, whose root is `source`. That is `source` itself if nothing moved."""
-    step = value
-    while step.op.name in _SAME | _RESHAPES and moves(step.op):
-        step = step.op.args["self"]
-    if not moves(step.op):
-        return source
-    index = _indices(value).numpy()
-    if np.array_equal(index.ravel(), np.arange(math.prod(source.shape))):
-        return source
-    index = index.reshape(_node_shape(source, index.shape))
-    node = _as_layers(source, step.op, index, literal) if index.size else None
-    if node is None or node.shape != index.shape:
-        what = f"this rearrangement (ending in {step.op.name})"
-        node = graph.foreign([source], index.shape, step.op, what)
+def moved(root_node: Node, value: Value, literal: bool) -> Node:
+    """Return the node for `value`, given that of its root. It is the same if nothing moved."""
+    origin = _last_reordering(value)
+    if not origin:
+        return root_node
+    indices = _indices(value).numpy()
+    if np.array_equal(indices.ravel(), np.arange(math.prod(root_node.shape))):
+        return root_node
+    indices = indices.reshape(_node_shape(root_node, indices.shape))
+    node = _as_layers(root_node, origin, indices, literal)
+    if node is None or node.shape != indices.shape:
+        what = f"this rearrangement (ending in {origin.name})"
+        node = graph.foreign([root_node], indices.shape, origin, what)
     node.tap = value
-    node.moved = index
+    node.moved = indices
     return node
 
 
-def _node_shape(source: Node, shape: tuple[int, ...]) -> Shape:
+def _last_reordering(value: Value) -> Op | None:
+    """Return the last move since the value's root that did more than copy or reshape."""
+    while moves(value.op):
+        if value.op.name in _CHANGE_ORDER:
+            return value.op
+        value = value.op.args["self"]
+    return None
+
+
+def _indices(value: Value) -> torch.Tensor:
+    """Return, for each of the value's elements, its index in the flattened root."""
+    op = value.op
+    if not moves(op):
+        return torch.arange(math.prod(value.shape), dtype=torch.int32).view(value.shape)
+    before = _indices(op.args["self"])
+    if op.name in _KEEP_ORDER:
+        return before.reshape(value.shape)
+    args = op.args | {"self": before.clone()}
+    result = op.function(**args)
+    return result if isinstance(result, torch.Tensor) else result[value.slot]
+
+
+def _node_shape(root_node: Node, shape: tuple[int, ...]) -> Shape:
+    """Return the channels, height and width that a moved tensor of this shape has in darknet."""
     size = math.prod(shape)
-    stays_a_vector = source.shape[1:] == (1, 1) and size <= source.shape[0]
-    keeps_the_cells = len(shape) == 5 and shape[3:] == source.shape[1:]
-    if stays_a_vector or shape[:1] != (1,) or not (len(shape) == 4 or keeps_the_cells):
+    channels, height, width = root_node.shape
+    stays_a_vector = (height, width) == (1, 1) and size <= channels
+    is_stack_of_maps = len(shape) == 5 and shape[3:] == (height, width)
+    is_map = shape[:1] == (1,) and (len(shape) == 4 or is_stack_of_maps)
+    if stays_a_vector or not is_map:
         return size, 1, 1
     return math.prod(shape[:-2]), shape[-2], shape[-1]
 
 
-def _as_layers(source: Node, origin: Op, index: np.ndarray, literal: bool) -> Node | None:
-    _, height, width = source.shape
-    _, rows, columns = index.shape
-    if rows > height:
-        factor = rows // height
-        cells = np.arange(math.prod(source.shape)).reshape(source.shape)
-        is_enlarged = np.array_equal(index, cells.repeat(factor, 1).repeat(factor, 2))
-        return graph.enlarged(source, origin, factor) if is_enlarged else None
+def _as_layers(root_node: Node, origin: Op, indices: np.ndarray, literal: bool) -> Node | None:
+    if not indices.size:
+        return None
+    if indices.shape[1] > root_node.shape[1]:  # it has gained rows
+        return _as_upsampling(root_node, origin, indices)
+    return _as_strided_copy(root_node, origin, indices, literal)
+
+
+def _as_upsampling(root_node: Node, origin: Op, indices: np.ndarray) -> Node | None:
+    factor = indices.shape[1] // root_node.shape[1]
+    unmoved = np.arange(math.prod(root_node.shape)).reshape(root_node.shape)
+    upsampled = unmoved.repeat(factor, axis=1).repeat(factor, axis=2)
+    if not np.array_equal(indices, upsampled):
+        return None
+    return graph.enlarged(root_node, origin, factor)
+
+
+def _as_strided_copy(
+    root_node: Node, origin: Op, indices: np.ndarray, literal: bool
+) -> Node | None:
+    """Return the layers that copy, if each channel takes the same place in every square block.
+
+    A split or a shuffle has blocks of one cell. Space-to-depth has larger ones.
+    """
+    _, height, width = root_node.shape
+    _, rows, columns = indices.shape
     stride = math.ceil(height / rows)
-    grid = stride * (np.arange(rows)[:, None] * width + np.arange(columns))
-    if not np.array_equal(index, index[:, :1, :1] + grid):
+    block_starts = stride * (np.arange(rows)[:, None] * width + np.arange(columns))
+    if not np.array_equal(indices, indices[:, :1, :1] + block_starts):
         return None
-    picks = np.column_stack(np.unravel_index(index[:, 0, 0], source.shape))
-    if picks[:, 1:].max() >= stride:
+    picks = np.column_stack(np.unravel_index(indices[:, 0, 0], root_node.shape))
+    is_in_first_block = picks[:, 1:].max() < stride
+    if not is_in_first_block:
         return None
-    return copied(source, origin, picks, stride, literal)
+    return copied(root_node, origin, picks, stride, literal)

@@ -1,7 +1,7 @@
 """Where a model and a cfg of the same structure still compute different things."""
 
 import math
-from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,83 +11,153 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.reference.operations import OPERATIONS
 from harness.tracing.lowering.graph import Node, in_order
-from harness.tracing.matching.match import pool_size
+from harness.tracing.matching.match import REORG_KINDS
+from harness.tracing.matching.structure import pool_size
+
+# The options that are compared as they are, each with the value that stands for its absence.
+_NEUTRAL_OPTIONS = {
+    "stride_x": 1,
+    "stride_y": 1,
+    "dilation": 1,
+    "groups": 1,
+    "scale": 1,
+    "alpha": 1,
+    "beta": 1,
+    "temperature": 1,
+    "group_id": 0,
+    "scale_wh": 0,
+}
+_NEUTRAL_OPTIONS_BY_KIND = {"upsample": {"stride": 1}, "convolutional": {"padding": 0}}
+_CAUSES_BY_KEY = {"stride": Cause.STRIDE, "padding": Cause.PADDING}
 
 
-def strip_preprocessing(net: Network, ends: list[Node]) -> Iterator[Difference]:
-    """Take out a normalisation that the model applies to the image and the cfg lacks."""
-    nodes = in_order(ends)
-    first = next((node for node in nodes if node.sources == nodes[:1]), nodes[0])
-    made_up = first.altered and first.params and not first.params.keys and first not in ends
-    scales = first.options.get("groups") == first.shape[0] and first.shape == nodes[0].shape
-    has_it = net.weighted and net.weighted[0].arrays.get("kernel", ())[1:] == (1, 1, 1)
-    if made_up and scales and first.activation == "linear" and not has_it:
-        for node in nodes:
-            node.sources = [nodes[0] if source is first else source for source in node.sources]
-        message = (
-            f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
-            "this layer plain RGB in 0..1."
-        )
-        yield Difference(
-            Cause.NORMALISATION, 0, message, "Use `export`, which adds a layer for it."
-        )
+@dataclass(frozen=True)
+class _Contrast:
+    """What each side has, in the words of the message."""
+
+    cause: Cause
+    key: str  # of the cfg, to point at its line
+    in_cfg: str
+    in_model: object
 
 
-def layer_differences(net: Network, layer: Layer, theirs: Node, node: Node) -> Iterator[Difference]:
-    def differ(cause: Cause, key: str, cfg: object, model: object) -> Difference:
-        where = (
-            node.activator if cause == Cause.ACTIVATION and node.activator else node.origin
-        ).place()
-        message = f"{layer.place(key)}: the cfg has {cfg} and the model {model}, at {where}."
-        return Difference(
-            cause, layer.index, message, "Make the cfg and the model agree, or use `export`."
-        )
-
-    if layer.kind in ("reorg", "reorg3d") and node.moved is not None:
-        index = torch.arange(math.prod(layer.inputs[0])).view(1, *layer.inputs[0])
-        if not np.array_equal(OPERATIONS[layer.kind](layer, index)[0], node.moved):
-            yield differ(Cause.OPERATION, "", f"[{layer.kind}]", "another order of the values")
-        return
-    if layer.kind != node.kind and not node.params:
-        yield differ(
-            Cause.OPERATION, "", f"[{layer.kind}]", node.options.get("what", f"[{node.kind}]")
-        )
-        return
-    if theirs.activation != node.activation and not squashes(net, layer, node):
-        yield differ(
-            Cause.ACTIVATION, "activation", f"activation={theirs.activation}", node.activation
-        )
-    pools = "pool" in layer.kind and layer.kind != "avgpool"
-    if pools and (pool_size(theirs) != pool_size(node)):
-        yield differ(Cause.POOL_SIZE, "size", f"size={pool_size(theirs)}", pool_size(node))
-    elif pools and "zeros" in node.options:
-        yield differ(Cause.POOL_PADDING, "padding", "padding that is ignored", "padding with zeros")
-    elif pools:
-        starts = {n.options["size"] - 2 * (n.options["padding"] // 2) for n in (theirs, node)}
-        strides = all(layer[key] == node.options[key] for key in ("stride_x", "stride_y"))
-        ends = strides and layer.inputs[0] == node.sources[0].shape and layer.shape != node.shape
-        if len(starts) > 1 or ends:
-            yield differ(
-                Cause.POOL_PADDING,
-                "padding",
-                f"padding={layer['padding']}",
-                node.options["padding"],
-            )
-    neutral = dict.fromkeys(
-        ("stride_x", "stride_y", "dilation", "groups", "scale", "alpha", "beta"), 1
+def strip_preprocessing(net: Network, ends: list[Node]) -> list[Difference]:
+    """Take a normalisation of the image that the cfg lacks out of the graph, and report it."""
+    image, *nodes = in_order(ends)
+    readers = [node for node in nodes if node.sources == [image]]
+    if not readers or _starts_by_scaling(net):
+        return []
+    first = readers[0]
+    if first in ends or not _only_scales_channels(first):
+        return []
+    for node in nodes:
+        node.sources = [image if input_node is first else input_node for input_node in node.sources]
+    message = (
+        f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
+        "this layer plain RGB in 0..1."
     )
-    neutral |= {"temperature": 1, "group_id": 0, "scale_wh": 0}
-    neutral |= {"upsample": {"stride": 1}, "convolutional": {"padding": 0}}.get(layer.kind, {})
-    for key, default in neutral.items():
-        if layer.options.get(key, default) != (found := node.options.get(key, default)):
-            name = key.removesuffix("_x").removesuffix("_y")
-            cause = {"stride": Cause.STRIDE, "padding": Cause.PADDING}.get(name, Cause.OPERATION)
-            yield differ(cause, name, f"{name}={layer.options.get(key, default)}", found)
-            break
+    return [Difference(Cause.NORMALISATION, 0, message, "Use `export`, which adds a layer for it.")]
+
+
+def _starts_by_scaling(net: Network) -> bool:
+    """Return whether the cfg's first weights are one number for each channel."""
+    if not net.weighted:
+        return False
+    return net.weighted[0].arrays.get("kernel", ())[1:] == (1, 1, 1)
+
+
+def _only_scales_channels(node: Node) -> bool:
+    if not node.params or node.params.keys or not node.altered:  # its arrays are the model's own
+        return False
+    is_depthwise = node.options.get("groups") == node.shape[0]
+    return is_depthwise and node.shape == node.sources[0].shape and node.activation == "linear"
+
+
+def layer_differences(net: Network, layer: Layer, cfg_node: Node, node: Node) -> list[Difference]:
+    """Return how the layer, whose node is `cfg_node`, differs from the model's node."""
+    if layer.kind in REORG_KINDS and node.moved is not None:
+        contrasts = [_reorg_contrast(layer, node.moved)]
+    elif layer.kind != node.kind and not node.params:
+        what = node.options.get("what", f"[{node.kind}]")
+        contrasts = [_Contrast(Cause.OPERATION, "", f"[{layer.kind}]", what)]
+    else:
+        contrasts = [
+            _activation_contrast(net, layer, cfg_node, node),
+            _pool_contrast(layer, cfg_node, node),
+            _first_option_contrast(layer, node),
+        ]
+    return [_difference(layer, node, contrast) for contrast in contrasts if contrast]
+
+
+def _difference(layer: Layer, node: Node, contrast: _Contrast) -> Difference:
+    op = node.origin
+    if contrast.cause == Cause.ACTIVATION and node.activator:
+        op = node.activator
+    message = (
+        f"{layer.place(contrast.key)}: the cfg has {contrast.in_cfg} and the model "
+        f"{contrast.in_model}, at {op.place()}."
+    )
+    fix = "Make the cfg and the model agree, or use `export`."
+    return Difference(contrast.cause, layer.index, message, fix)
+
+
+def _reorg_contrast(layer: Layer, model_indices: np.ndarray) -> _Contrast | None:
+    indices = torch.arange(math.prod(layer.inputs[0])).view(1, *layer.inputs[0])
+    cfg_indices = OPERATIONS[layer.kind](layer, indices)[0]
+    if np.array_equal(cfg_indices, model_indices):
+        return None
+    return _Contrast(Cause.OPERATION, "", f"[{layer.kind}]", "another order of the values")
+
+
+def _activation_contrast(
+    net: Network, layer: Layer, cfg_node: Node, node: Node
+) -> _Contrast | None:
+    if cfg_node.activation == node.activation or squashes(net, layer, node):
+        return None
+    in_cfg = f"activation={cfg_node.activation}"
+    return _Contrast(Cause.ACTIVATION, "activation", in_cfg, node.activation)
+
+
+def _pool_contrast(layer: Layer, cfg_node: Node, node: Node) -> _Contrast | None:
+    if layer.kind not in ("maxpool", "local_avgpool"):
+        return None
+    if pool_size(cfg_node) != pool_size(node):
+        return _Contrast(Cause.POOL_SIZE, "size", f"size={pool_size(cfg_node)}", pool_size(node))
+    if "zeros" in node.options:
+        in_cfg = "padding that is ignored"
+        return _Contrast(Cause.POOL_PADDING, "padding", in_cfg, "padding with zeros")
+    starts_elsewhere = _first_window_centre(cfg_node) != _first_window_centre(node)
+    same_stride = all(layer[key] == node.options[key] for key in ("stride_x", "stride_y"))
+    same_input = layer.inputs[0] == node.sources[0].shape
+    ends_elsewhere = same_stride and same_input and layer.shape != node.shape
+    if starts_elsewhere or ends_elsewhere:
+        in_cfg = f"padding={layer['padding']}"
+        return _Contrast(Cause.POOL_PADDING, "padding", in_cfg, node.options["padding"])
+    return None
+
+
+def _first_window_centre(pool: Node) -> int:
+    """Return twice the distance from the map's edge to the centre of the first window.
+
+    Unlike the padding, it is the same for a chain of centred pools and for one large pool.
+    """
+    return pool.options["size"] - 2 * (pool.options["padding"] // 2)
+
+
+def _first_option_contrast(layer: Layer, node: Node) -> _Contrast | None:
+    neutral_options = _NEUTRAL_OPTIONS | _NEUTRAL_OPTIONS_BY_KIND.get(layer.kind, {})
+    for key, neutral in neutral_options.items():
+        in_cfg = layer.options.get(key, neutral)
+        in_model = node.options.get(key, neutral)
+        if in_cfg != in_model:
+            cfg_key = key.removesuffix("_x").removesuffix("_y")
+            cause = _CAUSES_BY_KEY.get(cfg_key, Cause.OPERATION)
+            return _Contrast(cause, cfg_key, f"{cfg_key}={in_cfg}", in_model)
+    return None
 
 
 def squashes(net: Network, layer: Layer, node: Node) -> bool:
-    """Whether the cfg takes the sigmoid of a raw head, which the model leaves to its decoder."""
-    new_coords = any(reader.options.get("new_coords") for reader in net.readers[layer.index])
-    activations = layer.options.get("activation"), node.activation
-    return new_coords and activations == ("logistic", "linear")
+    """Return whether the cfg takes a raw head's sigmoid, which the model leaves to its decoder."""
+    feeds_new_coords = any(reader.options.get("new_coords") for reader in net.readers[layer.index])
+    is_logistic = layer.options.get("activation") == "logistic"
+    return feeds_new_coords and is_logistic and node.activation == "linear"

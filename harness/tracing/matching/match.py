@@ -1,202 +1,252 @@
-"""Pair a cfg's layers with a model's nodes by walking both graphs back from their outputs."""
+"""Pair a cfg's layers with a model's nodes by walking both graphs back from their outputs.
+
+The two may list the inputs of a route or a shortcut in different orders, and their outputs too.
+So each input in the cfg is paired with the model's input that is most like it.
+"""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from harness.checkpoint.units import describe, main_shape, signature
 from harness.errors import BadInput
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.tracing.lowering.graph import Node, in_order
-from harness.tracing.recording.record import Op
+from harness.tracing.matching.structure import cfg_graph, flat_inputs, layer_index, pool_size
 
-_MOVERS = ("reorg", "reorg3d")
+REORG_KINDS = ("reorg", "reorg3d")
+_USE_ITS_OWN_CFG = "Use this model's own cfg, or write one with `export`."
+
+WeightShape = tuple[int, ...]  # of a node's kernel, or else its gamma; empty without weights
 
 
 class Mismatch(BadInput):
     """The two graphs have different structures."""
 
-    progress = 0
+    progress = 0  # how many layers had been paired
+
+
+class Link(NamedTuple):
+    """One input of a layer, or one output of the cfg."""
+
+    layer: int  # that holds it
+    model_position: int  # where the model has it, among the same inputs or outputs
 
 
 @dataclass
 class Match:
-    nodes: dict[int, Node] = field(default_factory=dict)  # by layer
-    # For each layer, the layers that it reads, and each one's position among the node's sources.
-    sources: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    cfg_nodes: dict[int, Node]  # by layer
+    nodes: dict[int, Node] = field(default_factory=dict)  # the model's, by layer
+    # These are by the position in the cfg: each layer's `flat_inputs`, and the cfg's outputs.
+    inputs: dict[int, dict[int, Link]] = field(default_factory=dict)
+    outputs: dict[int, Link] = field(default_factory=dict)
 
 
-def leaves(node: Node) -> list[Node]:
-    """What a node reads, seen through nested concatenations."""
-    if not _joins(node):
-        return _pooled(node)[0].sources
-    found, todo = [], node.sources[::-1]
-    while todo:
-        source = todo.pop()
-        if _joins(source):
-            todo += source.sources[::-1]
-        else:
-            found.append(source)
-    return found
+def in_cfg_order(links: dict[int, Link]) -> list[Link]:
+    return [links[position] for position in sorted(links)]
 
 
-def pool_size(node: Node) -> int:
-    return _pooled(node)[1]
-
-
-def _pooled(node: Node) -> tuple[Node, int]:
-    """A chain of centred pools is one larger pool, as in SPPF: its first pool, and the size."""
-
-    def centred(n: Node) -> bool:
-        plain = n.kind == "maxpool" and n.shape == n.sources[0].shape and "zeros" not in n.options
-        return plain and n.options["size"] == 2 * (n.options["padding"] // 2) + 1
-
-    size = node.options.get("size", 0)
-    while centred(node) and centred(node.sources[0]):
-        node = node.sources[0]
-        size += node.options["size"] - 1
-    return node, size
-
-
-def _joins(node: Node) -> bool:
-    return node.kind == "route" and node.options.get("groups", 1) == 1
-
-
-def cfg_nodes(net: Network) -> dict[int, Node]:
-    """The cfg in the model's form. A layer that only passes its input on is that input."""
-    nodes = {IMAGE: Node("image", [], net.shape, Op(IMAGE, "image"))}
-    for layer in net.layers:
-        sources = [nodes[i] for i in layer.sources]
-        node = Node(layer.kind, sources, layer.shape, Op(layer.index, layer.kind), layer.options)
-        lone = _joins(node) and len(sources) == 1
-        still = layer.kind == "maxpool" and layer["size"] == 1 and layer.shape == layer.inputs[0]
-        nodes[layer.index] = (
-            sources[0] if lone or still or layer.kind in ("dropout", "cost") else node
+def match(net: Network, model_ends: list[Node]) -> Match:
+    """Pair the graphs, or raise `Mismatch`. The model's ends are its raw heads, or its outputs."""
+    cfg_nodes = cfg_graph(net)
+    cfg_ends = _cfg_ends(net, cfg_nodes, model_ends)
+    if len(cfg_ends) != len(model_ends):
+        raise Mismatch(
+            f"{net.file}: the cfg has {len(cfg_ends)} outputs and the model {len(model_ends)}. "
+            f"{_USE_ITS_OWN_CFG}"
         )
-    return nodes
+    return _Matcher(net, cfg_nodes, cfg_ends, model_ends).run()
+
+
+def _cfg_ends(net: Network, cfg_nodes: dict[int, Node], model_ends: list[Node]) -> list[Node]:
+    """Return the nodes of the cfg that should equal the model's ends."""
+    if net.heads:
+        ends = [cfg_nodes[head.sources[0]] for head in net.heads]
+    elif len(model_ends) > 1:
+        ends = [cfg_nodes[layer.index] for layer in net.outputs]
+    else:
+        ends = [cfg_nodes[net.output.index]]
+    has_one_end = len(ends) == len(model_ends) == 1
+    if has_one_end and ends[0].kind == "softmax" and model_ends[0].kind != "softmax":
+        return ends[0].sources  # a PyTorch classifier usually leaves the softmax to its caller
+    return ends
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What tells a node from its siblings. Equal hashes mean equal graphs back to the image."""
+
+    weight_shape: WeightShape
+    structure_hash: int  # of kinds, weight shapes and pool sizes
+    activation_hash: int  # of those and the activations
+    depth: int  # the most layers with weights on any path from the image
+    readers: int
+
+
+def _summaries(ends: list[Node], shape_of: Callable[[Node], WeightShape]) -> dict[Node, _Summary]:
+    nodes = in_order(ends)
+    readers = Counter(input_node for node in nodes for input_node in node.sources)
+    summaries: dict[Node, _Summary] = {}
+    for node in nodes:
+        inputs = [summaries[input_node] for input_node in flat_inputs(node)]
+        weight_shape = shape_of(node)
+        label = weight_shape or (node.kind, pool_size(node), node.options.get("group_id", 0))
+        # Sorted, so that the order of the inputs does not count.
+        structure_hashes = sorted(summary.structure_hash for summary in inputs)
+        activation_hashes = sorted(summary.activation_hash for summary in inputs)
+        input_depth = max((summary.depth for summary in inputs), default=0)
+        summaries[node] = _Summary(
+            weight_shape=weight_shape,
+            structure_hash=hash((label, *structure_hashes)),
+            activation_hash=hash((label, node.activation, *activation_hashes)),
+            depth=input_depth + 1 if weight_shape else input_depth,
+            readers=readers[node],
+        )
+    return summaries
+
+
+def _model_weight_shape(node: Node) -> WeightShape:
+    arrays = node.params.arrays if node.params else {}
+    for name in ("kernel", "gamma"):
+        if name in arrays:
+            return arrays[name].shape
+    return ()
+
+
+class _Siblings:
+    """The inputs of two paired nodes, or the two graphs' ends, that are not paired yet."""
+
+    def __init__(self, cfg: list[Node], model: list[Node], links: dict[int, Link]) -> None:
+        self.cfg = dict(enumerate(cfg))  # by position
+        self.model = dict(enumerate(model))
+        self.links = links  # the part of the `Match` in which their pairs are noted
 
 
 class _Matcher:
-    def __init__(self, net: Network, theirs: list[Node], ours: list[Node]) -> None:
-        self.net, self.match = net, Match()
-        self.colour: dict[Node, int] = {}
-        self.shade: dict[Node, int] = {}  # a colour that also tells activations apart
-        self.depth: dict[Node, int] = {}
-        self.readers = Counter[Node]()
-        for ends, from_cfg in ((theirs, True), (ours, False)):
-            for node in in_order(ends):
-                sources = leaves(node)
-                self.readers.update(node.sources)
-                shape = self.arrays(node, from_cfg)
-                own = shape or (node.kind, pool_size(node), node.options.get("group_id", 0))
-                self.colour[node] = hash((own, *sorted(self.colour[s] for s in sources)))
-                shades = sorted(self.shade[s] for s in sources)
-                self.shade[node] = hash((own, node.activation, *shades))
-                self.depth[node] = bool(shape) + max((self.depth[s] for s in sources), default=0)
+    def __init__(
+        self, net: Network, cfg_nodes: dict[int, Node], cfg_ends: list[Node], model_ends: list[Node]
+    ) -> None:
+        self.net = net
+        self.match = Match(cfg_nodes)
+        self.ends = _Siblings(cfg_ends, model_ends, self.match.outputs)
+        self.summaries = _summaries(cfg_ends, self._cfg_weight_shape)
+        self.summaries |= _summaries(model_ends, _model_weight_shape)
 
-    def layer(self, node: Node) -> Layer:
-        return self.net.layers[max(node.origin.number, 0)]
+    def run(self) -> Match:
+        """Pair the deepest of some siblings, and all behind it, before the next of them.
 
-    def arrays(self, node: Node, from_cfg: bool) -> tuple[int, ...]:
-        if from_cfg:
-            layer = self.layer(node)
-            layer = self.net.layers[layer.options.get("owner", layer.index)]
-            return main_shape(layer) if layer.arrays and node.kind != "image" else ()
-        arrays = node.params.arrays if node.params else {}
-        return next((arrays[name].shape for name in ("kernel", "gamma") if name in arrays), ())
+        A shallow sibling is often an input of the deep one too, as in a residual block. By its
+        turn it is then paired already, which leaves no doubt about its partner.
+        """
+        stack = [self.ends]
+        visited: set[tuple[Node, Node]] = set()
+        while stack:
+            siblings = stack[-1]
+            if not siblings.cfg:
+                stack.pop()
+                continue
+            pair = self._take_pair(siblings)
+            if pair not in visited:
+                visited.add(pair)
+                stack.append(self._accept(*pair))
+        return self.match
 
-    def fail(self, theirs: Node, ours: Node, why: str = "") -> Mismatch:
-        def told(node: Node, from_cfg: bool) -> str:
-            shape, count = self.arrays(node, from_cfg), len(leaves(node))
-            what = node.options.get("what") or (
-                "the image" if node.kind == "image" else f"[{node.kind}]"
-            )
-            return what + (
-                f" of {describe(shape, False)}" if shape else f" of {count} inputs" * (count > 1)
-            )
+    def _take_pair(self, siblings: _Siblings) -> tuple[Node, Node]:
+        """Remove and return the cfg's deepest sibling, and the model's that is most like it."""
+        cfg_position = max(siblings.cfg, key=lambda at: self.summaries[siblings.cfg[at]].depth)
+        cfg_node = siblings.cfg.pop(cfg_position)
 
+        def preference(position: int) -> tuple[int, ...]:
+            return *self._likeness(cfg_node, siblings.model[position]), position == cfg_position
+
+        model_position = max(siblings.model, key=preference)
+        siblings.links[cfg_position] = Link(layer_index(cfg_node), model_position)
+        return cfg_node, siblings.model.pop(model_position)
+
+    def _likeness(self, cfg_node: Node, model_node: Node) -> tuple[int, ...]:
+        """Return the signs that the two belong together, from the strongest to the weakest."""
+        cfg = self.summaries[cfg_node]
+        model = self.summaries[model_node]
+        already_paired = self.match.nodes.get(layer_index(cfg_node)) is model_node
+        has_no_weights = model_node.params is None
+        is_free = already_paired or has_no_weights or model_node not in self.match.nodes.values()
+        same_options = all(
+            cfg_node.options.get(key) == value for key, value in model_node.options.items()
+        )
+        return (
+            already_paired,
+            is_free,
+            cfg.activation_hash == model.activation_hash,
+            cfg.structure_hash == model.structure_hash,
+            cfg_node.shape == model_node.shape,
+            -abs(cfg.depth - model.depth),
+            cfg.readers == model.readers,
+            same_options,
+        )
+
+    def _accept(self, cfg_node: Node, model_node: Node) -> _Siblings:
+        """Note the pair if the two can be one layer, and return their inputs."""
+        self._require_same_layer(cfg_node, model_node)
+        cfg_inputs = flat_inputs(cfg_node)
+        model_inputs = flat_inputs(model_node)
+        if len(cfg_inputs) != len(model_inputs):
+            raise self._mismatch(cfg_node, model_node)
+        index = layer_index(cfg_node)
+        self.match.nodes.setdefault(index, model_node)
+        return _Siblings(cfg_inputs, model_inputs, self.match.inputs.setdefault(index, {}))
+
+    def _require_same_layer(self, cfg_node: Node, model_node: Node) -> None:
+        """Refuse what no binding could bridge. `differences.py` reports lesser things later."""
+        if cfg_node.kind in REORG_KINDS and model_node.moved is not None:
+            return  # they are compared by their indices later
+        if self.summaries[cfg_node].weight_shape or self.summaries[model_node].weight_shape:
+            self._require_same_weights(cfg_node, model_node)
+        elif cfg_node.kind != model_node.kind:
+            one_is_the_image = "image" in (cfg_node.kind, model_node.kind)
+            if one_is_the_image or len(model_node.sources) > 1:
+                raise self._mismatch(cfg_node, model_node)
+
+    def _require_same_weights(self, cfg_node: Node, model_node: Node) -> None:
+        kinds = {cfg_node.kind, model_node.kind}
+        are_one_matrix = kinds == {"connected", "convolutional"} and cfg_node.shape[1:] == (1, 1)
+        same_kind = len(kinds) == 1 or are_one_matrix
+        cfg_signature = signature(self.summaries[cfg_node].weight_shape, normalised=False)
+        model_signature = signature(self.summaries[model_node].weight_shape, normalised=False)
+        if not same_kind or cfg_signature != model_signature:
+            raise self._mismatch(cfg_node, model_node)
+        partner = self.match.nodes.get(layer_index(cfg_node), model_node)
+        if partner is not model_node:
+            reason = ", but another path leads from this layer to another module"
+            raise self._mismatch(cfg_node, model_node, reason)
+
+    def _layer(self, cfg_node: Node) -> Layer:
+        """Return the node's layer. For the image, that is the first layer."""
+        index = layer_index(cfg_node)
+        return self.net.layers[0 if index == IMAGE else index]
+
+    def _cfg_weight_shape(self, cfg_node: Node) -> WeightShape:
+        if cfg_node.kind == "image":
+            return ()
+        layer = self._layer(cfg_node)
+        owner = self.net.layers[layer.options.get("owner", layer.index)]  # if it shares weights
+        return main_shape(owner) if owner.arrays else ()
+
+    def _mismatch(self, cfg_node: Node, model_node: Node, reason: str = "") -> Mismatch:
         error = Mismatch(
-            f"{self.layer(theirs).place()}: the cfg has {told(theirs, True)} where the model has "
-            f"{told(ours, False)}, at {ours.origin.place()}{why}. Use this "
-            "model's own cfg, or write one with `export`."
+            f"{self._layer(cfg_node).place()}: the cfg has {self._described(cfg_node)} where the "
+            f"model has {self._described(model_node)}, at {model_node.origin.place()}{reason}. "
+            f"{_USE_ITS_OWN_CFG}"
         )
         error.progress = len(self.match.nodes)
         return error
 
-    def run(self, theirs: list[Node], ours: list[Node]) -> Match:
-        """Each task pairs the deepest of some layers, and all behind it, before the others."""
-        tasks = [(len(self.net.layers), list(enumerate(theirs)), list(enumerate(ours)))]
-        self.match.sources[len(self.net.layers)] = [(0, 0)] * len(theirs)
-        seen = set()
-        while tasks:
-            reader, left, right = tasks.pop()
-            slot, a = max(left, key=lambda item: self.depth[item[1]])
-            position, b = max(right, key=lambda item: (*self.likeness(a, item[1]), item[0] == slot))
-            self.match.sources[reader][slot] = a.origin.number, position
-            if len(left) > 1:
-                rest = [x for x in left if x[0] != slot], [x for x in right if x[0] != position]
-                tasks.append((reader, *rest))
-            if (a, b) not in seen:
-                seen.add((a, b))
-                if self.pair(a, b):
-                    self.match.sources.setdefault(a.origin.number, [(0, 0)] * len(leaves(a)))
-                    tasks.append(
-                        (a.origin.number, list(enumerate(leaves(a))), list(enumerate(leaves(b))))
-                    )
-        return self.match
-
-    def likeness(self, a: Node, b: Node) -> tuple[int, ...]:
-        bound = self.match.nodes.get(a.origin.number)
-        taken = bound is not b and b.params is not None and b in self.match.nodes.values()
-        alike = (
-            self.colour[a] == self.colour[b],
-            a.shape == b.shape,
-            -abs(self.depth[a] - self.depth[b]),
-        )
-        same = all(a.options.get(key) == value for key, value in b.options.items())
-        return (
-            bound is b,
-            not taken,
-            self.shade[a] == self.shade[b],
-            *alike,
-            self.readers[a] == self.readers[b],
-            same,
-        )
-
-    def pair(self, a: Node, b: Node) -> bool:
-        """Returns whether they have sources."""
-        wanted, found = self.arrays(a, True), self.arrays(b, False)
-        if a.kind in _MOVERS and b.moved is not None:
-            pass  # compared by their indices later
-        elif wanted or found:
-            kinds = {a.kind, b.kind}
-            alike = len(kinds) == 1 or (
-                kinds == {"connected", "convolutional"} and a.shape[1:] == (1, 1)
-            )
-            if not alike or signature(wanted, False) != signature(found, False):
-                raise self.fail(a, b)
-            if self.match.nodes.get(a.origin.number, b) is not b:
-                raise self.fail(a, b, ", but another path leads from this layer to another module")
-        elif (a.kind == "image") != (b.kind == "image") or (
-            a.kind != b.kind and len(b.sources) > 1
-        ):
-            raise self.fail(a, b)
-        if len(leaves(a)) != len(leaves(b)):
-            raise self.fail(a, b)
-        self.match.nodes.setdefault(a.origin.number, b)
-        return a.kind != "image"
-
-
-def match(net: Network, ours: list[Node]) -> tuple[Match, dict[int, Node]]:
-    """The model's ends are its raw heads, or its outputs. Also returns the cfg's nodes."""
-    nodes = cfg_nodes(net)
-    last = net.outputs if len(ours) > 1 else [net.output]
-    theirs = [nodes[head.sources[0]] for head in net.heads] or [nodes[x.index] for x in last]
-    if len(theirs) == len(ours) == 1 and theirs[0].kind == "softmax" and ours[0].kind != "softmax":
-        theirs = theirs[0].sources  # a PyTorch classifier usually leaves it to the caller
-    if len(theirs) != len(ours):
-        raise Mismatch(
-            f"{net.file}: the cfg has {len(theirs)} outputs and the model {len(ours)}. Use this "
-            "model's own cfg, or write one with `export`."
-        )
-    return _Matcher(net, theirs, ours).run(theirs, ours), nodes
+    def _described(self, node: Node) -> str:
+        if node.kind == "image":
+            return "the image"
+        what = node.options.get("what") or f"[{node.kind}]"
+        if weight_shape := self.summaries[node].weight_shape:
+            return f"{what} of {describe(weight_shape, normalised=False)}"
+        input_count = len(flat_inputs(node))
+        return f"{what} of {input_count} inputs" if input_count > 1 else what

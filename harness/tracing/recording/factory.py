@@ -1,4 +1,4 @@
-"""The text of --model: MODULE:FACTORY, with or without arguments."""
+"""Parse the text of --model: MODULE:FACTORY, with or without arguments in brackets."""
 
 import ast
 import operator
@@ -13,8 +13,10 @@ _EXAMPLE = """'timm:create_model("resnet18", num_classes=6)'"""
 
 @dataclass(frozen=True)
 class Factory:
+    """Where to import the function that builds the user's module, and what to call it with."""
+
     module: str
-    name: str
+    name: str  # may have dots, as in Net.build
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -26,16 +28,20 @@ class Factory:
             raise BadInput(
                 f"Expected --model MODULE:FACTORY, such as models:build, found {text!r}."
             )
-        args, kwargs = _arguments(bracket + rest) if bracket else ((), {})
-        return cls(path.removesuffix(".py").replace("/", "."), name, args, kwargs)
+        module = path.removesuffix(".py").replace("/", ".")
+        if not bracket:
+            return cls(module, name, (), {})
+        args, kwargs = _arguments(bracket + rest)
+        return cls(module, name, args, kwargs)
 
     def imported(self) -> Any:
-        """Call this inside `temporary_imports`."""
-        return operator.attrgetter(self.name)(import_from_working_folder(self.module))
+        """Import the factory and return it. Call this inside `temporary_imports`."""
+        python_module = import_from_working_folder(self.module)
+        return operator.attrgetter(self.name)(python_module)
 
 
 def _arguments(text: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """`text` is in brackets."""
+    """Return the positional and the keyword arguments of a text such as `(80, width=0.5)`."""
     try:
         call = ast.parse(f"factory{text}", mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):

@@ -21,24 +21,28 @@ PADDING_NAME = "padding for a pool"
 
 @dataclass(frozen=True)
 class Workarounds:
-    pads_pools: bool = False
-    floored: frozenset[int] = frozenset()  # positions among `swish_layers`
+    """Which layers are added against the faults: a pool's wrong edge, and a swish's NaN."""
+
+    pads_pools: bool = False  # whether a pool at risk gets its padding from layers before it
+    floored: frozenset[int] = frozenset()  # which of `swish_layers` get a floor under their input
 
     @classmethod
     def seen_in(cls, net: Network) -> "Workarounds":
-        """Those that a cfg seems to have been written with."""
-        floored = (n for n, layer in enumerate(swish_layers(net)) if _is_floored(net, layer))
-        return cls(any(_is_padded(net, layer) for layer in net.layers), frozenset(floored))
+        """Return those that a cfg seems to have been written with."""
+        pads_pools = any(_is_padded(net, layer) for layer in net.layers)
+        swishes = enumerate(swish_layers(net))
+        floored = frozenset(position for position, layer in swishes if _is_floored(net, layer))
+        return cls(pads_pools, floored)
 
     def apply(self, ends: list[Node]) -> None:
-        """Change the graph in place. Each node keeps its meaning, and gets new sources."""
+        """Change the graph in place. Each node keeps its meaning, and gets new inputs."""
         nodes = graph.in_order(ends)
         swishes = (node for node in nodes if node.activation == "swish")
         for position, node in enumerate(swishes):
             if position in self.floored:
                 _floor(node)
         if self.pads_pools:
-            for node in filter(_has_left_padding, nodes):
+            for node in filter(_is_pool_at_risk, nodes):
                 _pad_beforehand(node)
 
 
@@ -47,17 +51,20 @@ def swish_layers(net: Network) -> list[Layer]:
 
 
 def _is_floored(net: Network, layer: Layer) -> bool:
-    is_affine = layer.arrays == {"bias": layer.shape[:1], "kernel": (layer.shape[0], 1, 1, 1)}
+    """Return whether the layer looks like the last of those that `_floor` makes."""
+    channels = layer.shape[0]
+    is_affine = layer.arrays == {"bias": (channels,), "kernel": (channels, 1, 1, 1)}
     return is_affine and net.layers[layer.sources[0]].options.get("activation") == "relu"
 
 
 def _is_padded(net: Network, layer: Layer) -> bool:
+    """Return whether the layer looks like a pool that `_pad_beforehand` has changed."""
     is_unpadded = layer.kind == "maxpool" and layer["padding"] == 0
     return is_unpadded and net.layers[layer.sources[0]].kind == "shortcut"
 
 
 def _floor(node: Node) -> None:
-    """swish(x) becomes swish(relu(x − floor) + floor), which no image can make overflow."""
+    """Turn swish(x) into swish(relu(x − floor) + floor), which no image can make overflow."""
     options = node.options | {"activation": "linear"}
     raised = Node(node.kind, node.sources, node.shape, node.origin, options, node.params)
     if raised.params:
@@ -76,12 +83,15 @@ def _floor(node: Node) -> None:
     node.activator = None  # the model's own input to swish is no longer this layer's
 
 
-def _has_left_padding(node: Node) -> bool:
-    """At any width, since people change a cfg's size. A narrow map would not show the fault."""
-    if node.kind != "maxpool" or node.options["padding"] < 2:
+def _is_pool_at_risk(node: Node) -> bool:
+    """Return whether the node is a pool whose left edge the faulty builds get wrong.
+
+    A narrow map would not show the fault, but it counts too, since people change a cfg's size.
+    """
+    if node.kind != "maxpool" or node.options["padding"] // 2 == 0:
         return False
     strides = {node.options["stride_x"], node.options["stride_y"]}
-    return strides == {1} or strides == {node.options["size"]} == {2}
+    return strides == {1} or (strides == {2} and node.options["size"] == 2)
 
 
 def _pad_beforehand(pool: Node) -> None:
@@ -91,13 +101,15 @@ def _pad_beforehand(pool: Node) -> None:
     pool.options["padding"] = 0
 
 
-def padded(source: Node, origin: Op, padding: int) -> Node:
-    """`padding` counts both sides, as in a [maxpool]."""
+def padded(input_node: Node, origin: Op, padding: int) -> Node:
+    """Return the map inside a border of `_BORDER`. `padding` counts both sides, as in a pool."""
     before = padding // 2
     after = padding - before
     pads = (before, after, before, after)
-    ones = graph.ones_like(source, origin)
-    # A ReLU makes the inside exactly 0, however an engine rounds the convolution.
-    is_border = graph.made_up(ones, origin, np.full((1, 1, 1, 1), -2), 1, "relu", pads=pads)
-    border = graph.made_up(is_border, origin, np.full((source.shape[0], 1, 1, 1), _BORDER))
-    return graph.total([border, graph.affine(source, origin, pads=pads)], origin)
+    ones = graph.ones_like(input_node, origin)
+    # relu(1 − 2 · x) is 1 on the padding, and exactly 0 inside, however an engine rounds.
+    is_border = graph.affine(ones, origin, gain=-2, offset=1, activation="relu", pads=pads)
+    border_values = np.full((input_node.shape[0], 1, 1, 1), _BORDER)
+    border = graph.synthetic_conv(is_border, origin, border_values)
+    zero_padded = graph.affine(input_node, origin, pads=pads)
+    return graph.total([border, zero_padded], origin)

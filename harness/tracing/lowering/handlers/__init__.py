@@ -1,1 +1,1 @@
-"""How each of torch's operations becomes nodes. `lower` has the table of them."""
+"""How each of torch's operations becomes nodes. `lower.py` lists them, and says how to add one."""

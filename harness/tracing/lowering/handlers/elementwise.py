@@ -5,102 +5,131 @@ import math
 import numpy as np
 import torch
 
-from harness.tracing.lowering import graph, idioms
+from harness.tracing.lowering import folding, graph, idioms
 from harness.tracing.lowering.graph import Node
-from harness.tracing.lowering.handlers.lowering import Lowering
+from harness.tracing.lowering.handlers.context import Context
 from harness.tracing.recording.record import Op, Value
 
 
-def activation(low: Lowering, op: Op, value: Value) -> Node | None:
+def activation(context: Context, op: Op, result: Value) -> Node | None:
+    """Give the activation to the layer before it, or else to a new layer that only copies."""
     options = idioms.activation(op)
     if not options or len(op.inputs) > 1:
         return None
-    if np.size(options.get("slope", 0)) > 1 and not low.spatial(op.inputs[0]):
+    operand = op.inputs[0]
+    has_slope_by_channel = np.size(options.get("slope", 0)) > 1
+    if has_slope_by_channel and not context.feature_map(operand):
         return None
-    node = low.open(op.inputs[0])
+    node = context.extendable(operand)
     if not node or not (node.params or node.kind == "shortcut"):
-        node = graph.affine(low.node(op.inputs[0]), op)
+        node = graph.affine(context.node(operand), op)
     node.options |= options
     node.activator = op
     return node
 
 
-def arithmetic(low: Lowering, op: Op, value: Value) -> Node | None:
+def arithmetic(context: Context, op: Op, result: Value) -> Node | None:
+    """Lower +, −, × or ÷, of two maps or of a map and a constant."""
     if len(op.inputs) == 2:
-        return _of_two_maps(low, op, value)
-    x = op.inputs[0]
-    source = low.node(x)
-    line = _gain_and_offset(op, source.shape[0]) if x.shape == value.shape else None
-    if not line:
+        return _of_two_maps(context, op, result)
+    return _with_constant(context, op, result)
+
+
+def _with_constant(context: Context, op: Op, result: Value) -> Node | None:
+    """Fold the constant into the weights of the layer before, or else give it a layer."""
+    operand = op.inputs[0]
+    input_node = context.node(operand)
+    if operand.shape != result.shape:
         return None
-    gain, offset = line
-    if (node := low.open(x)) and node.params:
-        graph.rescale(node, gain, offset)
-        return node
-    if (gain == 1).all() and not offset.any() and not low.literal:  # RepConv adds a plain 0
-        return source
-    return graph.affine(source, op, gain, offset)
+    gain_and_offset = _gain_and_offset(op, channels=input_node.shape[0])
+    if not gain_and_offset:
+        return None
+    gain, offset = gain_and_offset
+    if context.extendable(operand) and input_node.params:
+        folding.rescale(input_node, gain, offset)
+        return input_node
+    changes_nothing = (gain == 1).all() and not offset.any()  # RepConv adds a plain 0
+    if changes_nothing and not context.literal:
+        return input_node
+    return graph.affine(input_node, op, gain, offset)
 
 
 def _gain_and_offset(op: Op, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
-    """For each channel, if the operation's constant is the same all over it."""
-    a = op.args
-    x = op.inputs[0]
-    is_first = a["self"] is x
-    if a.get("rounding_mode") or (op.name == "div" and not is_first):
+    """Return the operation as gain · x + offset for each channel, if it has that form."""
+    operand = op.inputs[0]
+    map_is_self = op.args["self"] is operand
+    if op.args.get("rounding_mode") or (op.name == "div" and not map_is_self):
         return None
-    other = a.get("other", -1) if is_first else a["self"]  # negation multiplies by −1
-    table = torch.as_tensor(other).detach().double().expand(x.shape).reshape(channels, -1)
-    if not (table == table[:, :1]).all():
+    # Negation has no other argument, and multiplies by −1.
+    argument = op.args.get("other", -1) if map_is_self else op.args["self"]
+    by_cell = torch.as_tensor(argument).detach().double().expand(operand.shape)
+    by_channel = by_cell.reshape(channels, -1)
+    if not (by_channel == by_channel[:, :1]).all():
         return None
-    constant = table[:, 0].numpy()
-    if op.name in ("mul", "div", "neg"):
-        return 1 / constant if op.name == "div" else constant, np.zeros(channels)
-    # self ± alpha · other, or for rsub, other − alpha · self
-    factor = a["alpha"] * (1 if op.name == "add" else -1)
-    if is_first == (op.name == "rsub"):
-        return np.full(channels, float(factor)), constant
-    return np.ones(channels), constant * factor
+    constant = by_channel[:, 0].numpy()
+
+    if op.name in ("mul", "neg"):
+        return constant, np.zeros(channels)
+    if op.name == "div":
+        return 1 / constant, np.zeros(channels)
+    # `add` and `sub` give self ± alpha · other, and `rsub` gives other − alpha · self.
+    alpha_scales_map = map_is_self if op.name == "rsub" else not map_is_self
+    if alpha_scales_map:
+        return np.full(channels, float(_signed_alpha(op))), constant
+    return np.ones(channels), constant * _signed_alpha(op)
 
 
-def _of_two_maps(low: Lowering, op: Op, value: Value) -> Node | None:
+def _signed_alpha(op: Op) -> float:
+    """Return the factor of the second term, in a sum or a difference."""
+    return op.args["alpha"] if op.name == "add" else -op.args["alpha"]
+
+
+def _of_two_maps(context: Context, op: Op, result: Value) -> Node | None:
     first, second = op.inputs
     if len(first.shape) != len(second.shape):
         return None
-    a, b = low.node(first), low.node(second)
-    if first.shape == second.shape and a.shape == b.shape:
-        return _cell_by_cell(op, a, b)
-    gate, gated = sorted(op.inputs, key=lambda x: math.prod(x.shape))
-    if op.name != "mul" or gated.shape != value.shape:
+    first_node = context.node(first)
+    second_node = context.node(second)
+    if first.shape == second.shape and first_node.shape == second_node.shape:
+        return _cell_by_cell(op, first_node, second_node)
+    gate, gated = sorted(op.inputs, key=lambda operand: math.prod(operand.shape))
+    if op.name != "mul" or gated.shape != result.shape:
         return None
-    return _gated(low, op, gate, gated)
+    return _gated(context, op, gate, gated)
 
 
-def _cell_by_cell(op: Op, a: Node, b: Node) -> Node | None:
+def _cell_by_cell(op: Op, first: Node, second: Node) -> Node | None:
     if op.name == "mul":
-        return graph.product(a, b, op)
+        return graph.product(first, second, op)
     if op.name not in ("add", "sub"):
         return None
-    gain = op.args["alpha"] * (1 if op.name == "add" else -1)
-    return graph.total([a, b if gain == 1 else graph.affine(b, op, gain)], op)
+    gain = _signed_alpha(op)
+    if gain != 1:
+        second = graph.affine(second, op, gain)
+    return graph.total([first, second], op)
 
 
-def _gated(low: Lowering, op: Op, gate: Value, gated: Value) -> Node | None:
-    """By one number for each channel, or one for each cell."""
-    factors, source = low.node(gate), low.node(gated)
-    channels, height, width = source.shape
-    if not low.spatial(gated) and gated.shape[-2:] != (height, width):
+def _gated(context: Context, op: Op, gate: Value, gated: Value) -> Node | None:
+    """Lower a product with a gate that has one number for each channel, or one for each cell."""
+    gate_node = context.node(gate)
+    gated_node = context.node(gated)
+    channels, height, width = gated_node.shape
+    gated_is_map = context.feature_map(gated) is not None
+    if not gated_is_map and gated.shape[-2:] != (height, width):
         return None
-    cell_axes = 1 if low.spatial(gated) and len(gated.shape) == 3 else 2
+    cell_axes = 1 if gated_is_map and len(gated.shape) == 3 else 2
+    input_nodes = [gate_node, gated_node]
+
     same_channels = gate.shape[:-cell_axes] == gated.shape[:-cell_axes]
+    if same_channels and gate_node.shape == (channels, 1, 1):
+        return Node("scale_channels", input_nodes, gated_node.shape, op)
+
     same_cells = gate.shape[-cell_axes:] == gated.shape[-cell_axes:]
-    if same_channels and factors.shape == (channels, 1, 1):
-        return Node("scale_channels", [factors, source], source.shape, op)
-    is_spatial = low.spatial(gate) and low.spatial(gated)
-    if factors.shape != (1, height, width) or not (same_cells or is_spatial):
+    both_are_maps = gated_is_map and context.feature_map(gate) is not None
+    if gate_node.shape != (1, height, width) or not (same_cells or both_are_maps):
         return None
-    if low.literal:
-        return Node("scale_channels", [factors, source], source.shape, op, {"scale_wh": 1})
+    if context.literal:
+        return Node("scale_channels", input_nodes, gated_node.shape, op, {"scale_wh": 1})
     # OpenCV lacks scale_wh, so each channel gets a copy of the gate.
-    copies = graph.made_up(factors, op, np.ones((channels, 1, 1, 1)))
-    return graph.product(copies, source, op)
+    copies = graph.synthetic_conv(gate_node, op, np.ones((channels, 1, 1, 1)))
+    return graph.product(copies, gated_node, op)

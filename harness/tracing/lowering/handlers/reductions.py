@@ -7,80 +7,100 @@ import numpy as np
 from harness.tracing.lowering import graph
 from harness.tracing.lowering.copying import picked
 from harness.tracing.lowering.graph import Node
-from harness.tracing.lowering.handlers.lowering import Lowering
+from harness.tracing.lowering.handlers.context import Context
 from harness.tracing.lowering.idioms import reduced_axes
 from harness.tracing.recording.record import Op, Value
 
 _MOST_BRANCHES = 8  # each costs two layers; ResNeSt and SK-Net add up to 4
 
 
-def mean_or_sum(low: Lowering, op: Op, value: Value) -> Node | None:
-    x = op.args["self"]
-    source = low.node(x)
-    if not value.dtype.is_floating_point:
+def mean_or_sum(context: Context, op: Op, result: Value) -> Node | None:
+    """Lower a mean or a sum, over all the cells of each channel or across channels."""
+    operand = op.args["self"]
+    input_node = context.node(operand)
+    if not result.dtype.is_floating_point:
         return None
+    channels, height, width = input_node.shape
     axes = reduced_axes(op)
-    count = math.prod(x.shape[axis] for axis in axes)
-    are_last = axes == list(range(len(x.shape) - len(axes), len(x.shape)))
-    if are_last and count == math.prod(source.shape[1:]):  # all the cells of each channel
-        mean = Node("avgpool", [source], (source.shape[0], 1, 1), op)
+    count = math.prod(operand.shape[axis] for axis in axes)
+    rank = len(operand.shape)
+    are_last_axes = axes == list(range(rank - len(axes), rank))
+    if are_last_axes and count == height * width:
+        mean = Node("avgpool", [input_node], (channels, 1, 1), op)
         return mean if op.name == "mean" else graph.affine(mean, op, count)
-    sets = _channel_sets(low, x, axes)
+    sets = _channel_sets(context, operand, axes)
     if sets is None:
         return None
     gain = 1 / count if op.name == "mean" else 1
-    if _are_neighbours(sets):
-        return graph.made_up(source, op, np.full((*sets.shape, 1, 1), gain))
-    if count > _MOST_BRANCHES:
+    return _sum_of_each_set(input_node, op, sets, gain)
+
+
+def _sum_of_each_set(input_node: Node, op: Op, sets: np.ndarray, gain: float) -> Node | None:
+    """Add up neighbouring channels by a grouped convolution, and others by shortcuts."""
+    are_neighbours = np.array_equal(sets.ravel(), np.arange(sets.size))
+    if are_neighbours:
+        return graph.synthetic_conv(input_node, op, np.full((*sets.shape, 1, 1), gain))
+    branches = sets.T
+    if len(branches) > _MOST_BRANCHES:
         return None
-    total = graph.total([picked(source, op, branch) for branch in sets.T], op)
+    total = graph.total([picked(input_node, op, branch) for branch in branches], op)
     return total if gain == 1 else graph.affine(total, op, gain)
 
 
-def maximum(low: Lowering, op: Op, value: Value) -> Node | None:
-    """Over all the channels, as in CBAM. Each round keeps the larger of each two neighbours."""
-    sets = _channel_sets(low, op.args["self"], reduced_axes(op)) if len(op.inputs) == 1 else None
+def maximum(context: Context, op: Op, result: Value) -> Node | None:
+    """Lower a maximum over all the channels, as in CBAM, by halving them until one is left."""
+    if len(op.inputs) != 1:
+        return None
+    operand = op.args["self"]
+    sets = _channel_sets(context, operand, reduced_axes(op))
     if sets is None or len(sets) > 1:
         return None
-    node = low.node(op.args["self"])
-    while (channels := node.shape[0]) > 1:
-        if channels % 2:  # the first channel takes part twice
-            first = graph.made_up(node, op, np.eye(1, channels).reshape(1, -1, 1, 1))
-            node = graph.joined([node, first], op)
-        # max(a, b) = relu(a) − relu(−a) + relu(b − a)
-        pairs = node.shape[0] // 2
-        differences = np.tile([[1, 0], [-1, 0], [-1, 1]], (pairs, 1))
-        signs = np.tile([1, -1, 1], (pairs, 1))
-        terms = graph.made_up(node, op, differences[:, :, None, None], activation="relu")
-        node = graph.made_up(terms, op, signs[:, :, None, None])
+    node = context.node(operand)
+    while node.shape[0] > 1:
+        node = _larger_of_each_pair(node, op)
     return node
 
 
-def softmax(low: Lowering, op: Op, value: Value) -> Node | None:
-    x = op.args["self"]
-    source = low.node(x)
-    axis = op.args["dim"] % len(x.shape)
-    if x.shape[axis] == math.prod(x.shape):
-        return Node("softmax", [source], source.shape, op)
-    sets = _channel_sets(low, x, [axis])
-    if sets is None or sets.shape[1] != 2:
+def _larger_of_each_pair(node: Node, op: Op) -> Node:
+    """Keep the larger of each two neighbouring channels, as relu(a) − relu(−a) + relu(b − a)."""
+    channels = node.shape[0]
+    if channels % 2:  # the first channel takes part twice
+        first = graph.synthetic_conv(node, op, np.eye(1, channels).reshape(1, -1, 1, 1))
+        node = graph.joined([node, first], op)
+    pairs = node.shape[0] // 2
+    differences = np.tile([[1, 0], [-1, 0], [-1, 1]], (pairs, 1))
+    signs = np.tile([1, -1, 1], (pairs, 1))
+    terms = graph.synthetic_conv(node, op, differences[:, :, None, None], activation="relu")
+    return graph.synthetic_conv(terms, op, signs[:, :, None, None])
+
+
+def softmax(context: Context, op: Op, result: Value) -> Node | None:
+    """Lower a softmax over a whole tensor, or between pairs of channels as in split attention."""
+    operand = op.args["self"]
+    input_node = context.node(operand)
+    axis = op.args["dim"] % len(operand.shape)
+    if operand.shape[axis] == math.prod(operand.shape):
+        return Node("softmax", [input_node], input_node.shape, op)
+    pairs = _channel_sets(context, operand, [axis])
+    if pairs is None or pairs.shape[1] != 2:
         return None
-    # Between two rivals, as in split attention, each one's share is the sigmoid of its lead.
-    rivals = np.empty(source.shape[0], int)
-    rivals[sets] = sets[:, ::-1]
-    lead = graph.total([source, graph.affine(picked(source, op, rivals), op, -1)], op)
-    lead.options["activation"] = "logistic"
-    return lead
+    # The softmax of a and b gives sigmoid(a − b) for a.
+    partners = np.empty(input_node.shape[0], int)
+    partners[pairs] = pairs[:, ::-1]
+    negated_partners = graph.affine(picked(input_node, op, partners), op, -1)
+    node = graph.total([input_node, negated_partners], op)
+    node.options["activation"] = "logistic"
+    return node
 
 
-def _channel_sets(low: Lowering, x: Value, axes: list[int]) -> np.ndarray | None:
-    """A row for each result, with the channels that meet in it. None if cells meet too."""
-    channels = low.channels(x)
+def _channel_sets(context: Context, operand: Value, axes: list[int]) -> np.ndarray | None:
+    """Return a row for each output channel, with the input channels that `axes` reduce to it.
+
+    The result is None if the axes reduce cells too.
+    """
+    channels = context.channel_numbers(operand)
     if channels is None or not axes or axes[-1] >= channels.ndim:
         return None
     count = math.prod(channels.shape[axis] for axis in axes)
-    return np.moveaxis(channels, axes, range(-len(axes), 0)).reshape(-1, count)
-
-
-def _are_neighbours(sets: np.ndarray) -> bool:
-    return np.array_equal(sets.ravel(), np.arange(sets.size))
+    last_axes = range(-len(axes), 0)
+    return np.moveaxis(channels, axes, last_axes).reshape(-1, count)
