@@ -1,25 +1,31 @@
-"""Find the model among whatever else a checkpoint holds."""
+"""Load a checkpoint, and find the model among whatever else it holds.
+
+An *entry* is the dotted path in the file under which one model lies, such as "ema" or "state_dict".
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.settings import describing_the_run, settings_in
+from harness.checkpoint.settings import settings_in, training_settings
 from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_module, unpickle
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
 
+# A small pickle can describe a huge structure. These limits are far above any real checkpoint.
 MAX_ITEMS = 1_000_000
 MAX_DEPTH = 40
 MAX_KEY = 1000  # characters
 MAX_TEXT = 1 << 24  # characters in all class names; a pickle can repeat a long one for free
+MAX_WRAPPER_DEPTH = 4  # of dictionaries around a model; no trainer that we know has more
+# Where code bases keep their class names.
 NAME_KEYS = (
     "names",
     "class_names",
@@ -30,7 +36,7 @@ NAME_KEYS = (
     "id2label",
 )
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
-_MODEL = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
+_USUAL_ENTRY = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
 _ANCHORS = re.compile(r"(.*\.)?anchors?(_\w+)?")
 _BOOKKEEPING = re.compile(r"(.*\.)?(num_batches_tracked|total_ops|total_params|n_averaged)")
@@ -38,6 +44,8 @@ _BOOKKEEPING = re.compile(r"(.*\.)?(num_batches_tracked|total_ops|total_params|n
 
 @dataclass
 class Checkpoint:
+    """One model of a checkpoint file, with what else the file says about it."""
+
     path: Path
     entry: str  # where in the file the model is; empty at the top
     tensors: dict[str, Tensor]  # in file order, without wrappers' prefixes
@@ -52,15 +60,19 @@ class Checkpoint:
 
     @property
     def names(self) -> list[str]:
-        holders = [attributes(self.modules.get("")), *describing_the_run(self.settings)]
-        lists = (name_list(holder.get(key)) for holder in holders for key in NAME_KEYS)
-        return next(filter(None, lists), [])
+        """The class names of the pickled model, or else of the training run. It may be empty."""
+        for holder in [attributes(self.modules.get("")), *training_settings(self.settings)]:
+            for key in NAME_KEYS:
+                if names := name_list(holder.get(key)):
+                    return names
+        return []
 
     @property
     def settings(self) -> dict[str, dict[Any, Any]]:
         return settings_in(self.top)
 
     def array(self, key: str) -> np.ndarray:
+        """Return a tensor as contiguous float32, or raise BadInput if it holds no dense floats."""
         tensor = self.tensors[key]
         if not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
             raise BadInput(
@@ -71,7 +83,7 @@ class Checkpoint:
 
 
 def name_list(names: object) -> list[str]:
-    """Class names, which models keep as a list or by number. Empty for anything else."""
+    """Return class names, which models keep as a list or by number. Anything else gives none."""
     if isinstance(names, dict) and all(type(number) is int for number in names.values()):
         names = {number: name for name, number in names.items()}  # as ImageFolder keeps them
     if isinstance(names, dict):
@@ -85,102 +97,150 @@ def name_list(names: object) -> list[str]:
 
 
 def is_bookkeeping(key: str) -> bool:
+    """Say whether the key is a counter that PyTorch or a profiler keeps, and not a weight."""
     return bool(_BOOKKEEPING.fullmatch(key))
 
 
 def plain_key(key: str) -> str:
-    """Without what DataParallel and torch.compile add."""
-    return _WRAPPERS.sub("", f"{key}.")[:-1]
+    """Return the key or module path without what DataParallel and torch.compile add."""
+    return _WRAPPERS.sub("", f"{key}.")[:-1]  # the dot lets the last part of a path match too
+
+
+def is_moving_average(entry: str) -> bool:
+    return bool(_EMA.search(entry))
+
+
+class _Item(NamedTuple):
+    """Something that `_walk` came across."""
+
+    entry: str
+    path: str
+    value: Tensor | StandIn | None  # None for anything but a tensor or a module
+
+
+class _Contents(NamedTuple):
+    """What a whole file holds, by dotted path and in its order."""
+
+    tensors: dict[str, Tensor]
+    modules: dict[str, StandIn]
+    entries: list[str]
 
 
 def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
+    """Read a checkpoint without running its code, and take the given entry or the likeliest."""
     file = existing(path, "a checkpoint")
     root = unpickle(file)
-    tensors: dict[str, Tensor] = {}
-    modules: dict[str, StandIn] = {}
-    entries: dict[str, None] = {}
-    for count, (owner, key, thing) in enumerate(_walk(root, "", None, 0)):
-        if count > MAX_ITEMS or len(key) > MAX_KEY or key.count(".") >= MAX_DEPTH:
+    contents = _contents(file, root)
+    chosen = _likeliest_entry(file, contents.entries) if entry is None else entry.strip(".")
+    prefix = f"{chosen}." if chosen else ""
+
+    tensor_keys = _keys_under(prefix, contents.tensors)
+    if not tensor_keys or "" in tensor_keys:  # the latter if the entry is itself a tensor
+        raise BadInput(
+            f"{file}: no model under {chosen!r}. Give --entry from {listed(contents.entries)}."
+        )
+    tensors = {key: contents.tensors[prefix + own] for key, own in tensor_keys.items()}
+    modules = {
+        key: contents.modules[(prefix + own).rstrip(".")]
+        for key, own in _keys_under(prefix, contents.modules).items()
+    }
+    top = root if isinstance(root, dict) else {}
+    notes = _entry_notes(chosen, contents.entries) + _type_notes(tensors)
+    return Checkpoint(file, chosen, tensors, tensor_keys, modules, top, notes)
+
+
+def tensors_by_path(root: object) -> dict[str, Tensor]:
+    """Return the tensors of every entry."""
+    return {item.path: item.value for item in _walk(root) if isinstance(item.value, Tensor)}
+
+
+def _contents(file: Path, root: object) -> _Contents:
+    """Collect the tensors, modules and entries, or raise BadInput past the limits."""
+    tensors = {}
+    modules = {}
+    entries = []
+    for count, (entry, path, value) in enumerate(_walk(root)):
+        if count > MAX_ITEMS or len(path) > MAX_KEY or path.count(".") >= MAX_DEPTH:
             raise BadInput(
                 f"{file}: past the limit of {MAX_ITEMS:,} items, {MAX_DEPTH} deep, with keys of "
                 f"{MAX_KEY} characters. {RESAVE}"
             )
-        if isinstance(thing, Tensor):
-            tensors[key] = thing
-            if thing.ndim > 1 and not _ANCHORS.fullmatch(key):  # anchors alone make no model
-                entries[owner] = None
-        elif thing is not None:
-            modules[key] = thing
-    chosen = _choose(file, list(entries)) if entry is None else entry.strip(".")
-    prefix = f"{chosen}." if chosen else ""
-
-    def inside(found: dict[str, Any]) -> dict[str, str]:
-        keys = (key[len(prefix) :] for key in found if f"{key}.".startswith(prefix))
-        return {plain_key(key): key for key in keys}
-
-    spelling = inside(tensors)
-    if not spelling or "" in spelling:
-        raise BadInput(
-            f"{file}: no model under {chosen!r}. Give --entry from {listed([*entries])}."
-        )
-    checkpoint = Checkpoint(
-        file,
-        chosen,
-        {key: tensors[prefix + raw] for key, raw in spelling.items()},
-        spelling,
-        {key: modules[(prefix + raw).rstrip(".")] for key, raw in inside(modules).items()},
-        root if isinstance(root, dict) else {},
-    )
-    if chosen:
-        others = [name for name in entries if name != chosen and not chosen.startswith(name)]
-        more = f"; --entry can choose {listed(others)}" if others else ""
-        kind = " (the EMA weights)" if _EMA.search(chosen) else ""
-        checkpoint.notes.append(f"Read the entry '{chosen}'{kind}{more}.")
-    types = {t.dtype for t in checkpoint.tensors.values() if t.is_floating_point()}
-    if other_types := sorted(str(t).removeprefix("torch.") for t in types - {torch.float32}):
-        checkpoint.notes.append(f"Converted {listed(other_types)} to float32.")
-    return checkpoint
+        if isinstance(value, Tensor):
+            tensors[path] = value
+            if value.ndim > 1 and not _ANCHORS.fullmatch(path):  # it takes a kernel to be a model
+                entries.append(entry)
+        elif value is not None:
+            modules[path] = value
+    return _Contents(tensors, modules, list(dict.fromkeys(entries)))
 
 
-def tensors_by_path(root: object) -> dict[str, Tensor]:
-    """Those of every entry."""
-    return {key: thing for _, key, thing in _walk(root, "", None, 0) if isinstance(thing, Tensor)}
+def _walk(thing: Any, path: str = "", model: str | None = None, depth: int = 0) -> Iterator[_Item]:
+    """Yield everything in a pickle. `model` is the path of the outermost module around `thing`.
 
-
-def is_average(entry: str) -> bool:
-    return bool(_EMA.search(entry))
-
-
-def _walk(thing: Any, key: str, model: str | None, depth: int) -> Iterator[tuple[str, str, Any]]:
-    """Each tensor and module, with the entry that it belongs to and its dotted path."""
-    items = attributes(thing)
+    A tensor's entry is that module, or else the dictionary that holds the tensor.
+    """
     if is_module(thing):
-        model = key if model is None else model
-        yield model, key, thing
-        hidden = items.get("_non_persistent_buffers_set")
-        items = {
-            name: value
-            for part in ("_parameters", "_buffers", "_modules")
-            for name, value in dict.items(attributes(items.get(part)))
-            if part != "_buffers" or not isinstance(hidden, set) or name not in hidden
-        }
-    elif depth > 4:  # past any wrapper that is in use
+        model = path if model is None else model
+        yield _Item(model, path, thing)
+        children = _module_children(thing)
+    elif depth > MAX_WRAPPER_DEPTH:
         return
-    for name, value in dict.items(items):  # a pickle can give a dict another `items`
-        yield "", key, None  # so that the limits count everything
-        if name and isinstance(name, str):  # an optimiser's state is keyed by numbers
-            path = f"{key}.{name}" if key else name
-            if isinstance(value, Tensor):
-                yield key if model is None else model, path, value
-            elif isinstance(value, dict | StandIn):
-                yield from _walk(value, path, model, depth + 1)
+    else:
+        children = attributes(thing)
+    for name, child in dict.items(children):  # a pickle can give a dict another `items`
+        yield _Item("", path, None)  # so that the limits count everything
+        if not name or not isinstance(name, str):  # an optimiser's state is keyed by numbers
+            continue
+        child_path = f"{path}.{name}" if path else name
+        if isinstance(child, Tensor):
+            yield _Item(path if model is None else model, child_path, child)
+        elif isinstance(child, dict | StandIn):
+            yield from _walk(child, child_path, model, depth + 1)
 
 
-def _choose(file: Path, entries: list[str]) -> str:
+def _module_children(module: StandIn) -> dict[Any, Any]:
+    """Return the parameters, buffers and submodules that the module's state_dict() would visit."""
+    state = attributes(module)
+    non_persistent = state.get("_non_persistent_buffers_set")
+    children = {}
+    for group in ("_parameters", "_buffers", "_modules"):
+        hidden = non_persistent if group == "_buffers" and isinstance(non_persistent, set) else ()
+        for name, child in dict.items(attributes(state.get(group))):
+            if name not in hidden:
+                children[name] = child
+    return children
+
+
+def _likeliest_entry(file: Path, entries: list[str]) -> str:
+    """Return the only moving average, or else the only entry with a usual name, or the only one."""
     if not entries:
         raise BadInput(f"{file}: expected a model's tensors, found none. {RESAVE}")
-    averaged = [entry for entry in entries if _EMA.search(entry)]
-    for preferred in (averaged, list(filter(_MODEL.fullmatch, entries)), entries):
-        if len(preferred) == 1:
-            return preferred[0]
+    averages = [entry for entry in entries if is_moving_average(entry)]
+    usual = [entry for entry in entries if _USUAL_ENTRY.fullmatch(entry)]
+    for candidates in (averages, usual, entries):
+        if len(candidates) == 1:
+            return candidates[0]
     raise BadInput(f"{file} holds several models: {listed(entries)}. Choose one with --entry.")
+
+
+def _keys_under(prefix: str, paths: Iterable[str]) -> dict[str, str]:
+    """Return what follows the prefix in each path that has it, by its `plain_key`."""
+    keys = [path[len(prefix) :] for path in paths if f"{path}.".startswith(prefix)]
+    return {plain_key(key): key for key in keys}
+
+
+def _entry_notes(chosen: str, entries: list[str]) -> list[str]:
+    if not chosen:
+        return []
+    note = f"Read the entry '{chosen}'"
+    if is_moving_average(chosen):
+        note += " (the EMA weights)"
+    if others := [entry for entry in entries if not chosen.startswith(entry)]:
+        note += f"; --entry can choose {listed(others)}"
+    return [f"{note}."]
+
+
+def _type_notes(tensors: dict[str, Tensor]) -> list[str]:
+    types = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    others = sorted(str(dtype).removeprefix("torch.") for dtype in types - {torch.float32})
+    return [f"Converted {listed(others)} to float32."] if others else []

@@ -1,24 +1,24 @@
-"""Which of a checkpoint's units belongs to which layer, without knowing any model's names."""
+"""Decide which of a checkpoint's units belongs to which layer, knowing no model's names."""
 
-import json
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
 
-from harness.checkpoint import units
 from harness.checkpoint.load import Checkpoint
-from harness.checkpoint.units import Signature, Unit, describe, main_shape, numbers
-from harness.console import listed
+from harness.checkpoint.mapping_file import MappingFile, read_mapping_file
+from harness.checkpoint.shape_check import SCALING_ADVICE, ShapeCheck
+from harness.checkpoint.units import Signature, Unit, find_parts, is_fused, join_norms, numbers
 from harness.errors import BadInput
-from harness.files import StrPath, existing
+from harness.files import StrPath
 from harness.formats.editing import has_scaling_layer, is_helper, title
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
-_SCALING_ADVICE = "Pass the --mean and --std that this cfg was written with, or --model."
+# Of modules that are built from a cfg: ours, and those of the common PyTorch ports of YOLOv3.
+_INDEXED_PREFIXES = ("layers.", "module_list.")
 
 
 class Method(StrEnum):
@@ -32,7 +32,7 @@ class Method(StrEnum):
 
 @dataclass
 class Mapping:
-    units: dict[int, Unit]
+    units: dict[int, Unit]  # by layer
     method: Method
     movable: list[int]  # the layers whose unit rests on order alone
 
@@ -44,240 +44,158 @@ def map_checkpoint(
     first: int = 0,
     added: Container[int] = (),
 ) -> Mapping:
-    """The checkpoint holds the layers from `first` on.
+    """Give each layer with weights a unit of its shape, or raise BadInput.
 
-    If it is of the model that the cfg was exported from, it lacks those in `added`.
+    Args:
+        file: The user's mapping file.
+        first: The first layer that the checkpoint holds.
+        added: Layers that `export` added. A checkpoint of the exported model lacks them.
     """
-    pins, ignore = read_mapping(file, net) if file else ({}, [])
-    parts = units.find_parts(checkpoint, ignore)
-    fused = not any(part.normalised for part in parts)
+    given = read_mapping_file(file, net) if file else MappingFile()
+    parts = find_parts(checkpoint, given.ignore)
     layers = [layer for layer in net.weighted if layer.index >= first]
-    if added and len(units.pair(parts)) < len(layers):
+    if added and len(join_norms(parts)) < len(layers):
         layers = [layer for layer in layers if layer.index not in added]
-    fitter = _Fitter(checkpoint, net, layers, fused)
-    if not pins:
-        if by_comment := _by_comments(parts, fitter):
-            return Mapping(fitter.checked(by_comment), Method.COMMENTS, [])
-        if by_index := _by_index(parts, net, first):
-            return Mapping(fitter.checked(by_index), Method.INDICES, [])
-    pinned, rest = _pinned(parts, pins, str(file))
-    by_order = fitter.by_order(rest, [layer for layer in layers if layer.index not in pinned])
-    method = Method.FILE if pins else Method.ORDER
-    return Mapping(fitter.checked(by_order | pinned), method, list(by_order))
+    check = ShapeCheck(checkpoint, net, layers, is_fused(parts))
+
+    mapping = _place(parts, check, given, first)
+    for layer in layers:
+        check.require_match(layer, mapping.units[layer.index])
+    return Mapping(dict(sorted(mapping.units.items())), mapping.method, mapping.movable)
 
 
-def read_mapping(path: StrPath, net: Network) -> tuple[dict[int, list[str]], list[str]]:
-    """The modules that the file gives each layer, and the patterns of keys to ignore."""
-
-    def unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        if repeated := [key for key, n in Counter(key for key, _ in pairs).items() if n > 1]:
-            raise ValueError(f"{repeated[0]!r} is there twice")
-        return dict(pairs)
-
-    example = 'Write JSON such as {"0": "stem.conv", "1": ["conv1", "bn1"], "ignore": ["aux.*"]}.'
-    try:
-        data = existing(path, "a mapping file", 4 << 20).read_bytes()
-        entries = json.loads(data, object_pairs_hook=unique)
-        entries = {k.strip(): [v] if isinstance(v, str) else list(v) for k, v in entries.items()}
-        entries = {k: [name.strip() for name in names] for k, names in entries.items()}
-    except (ValueError, AttributeError, TypeError, RecursionError) as error:
-        raise BadInput(f"{path}: not a mapping ({error}). {example}") from None
-    ignore, indices = entries.pop("ignore", []), {str(layer.index) for layer in net.weighted}
-    if unknown := [key for key, names in entries.items() if key not in indices or not names]:
-        raise BadInput(
-            f"{path}: {unknown[0]!r} maps no layer with weights in {net.file}. {example}"
-        )
-    return {int(key): names for key, names in entries.items()}, ignore
+def _place(parts: list[Unit], check: ShapeCheck, given: MappingFile, first: int) -> Mapping:
+    """Place the units by the first method that applies."""
+    if not given.modules:
+        if by_comments := _by_comments(parts, check):
+            return Mapping(by_comments, Method.COMMENTS, [])
+        if by_indices := _by_indices(parts, check.net, first):
+            return Mapping(by_indices, Method.INDICES, [])
+    by_file, other_units = given.place(parts)
+    other_layers = [layer for layer in check.layers if layer.index not in by_file]
+    by_order = _by_order(other_units, other_layers, check)
+    method = Method.FILE if given.modules else Method.ORDER
+    return Mapping(by_order | by_file, method, movable=list(by_order))
 
 
-def _pinned(
-    parts: list[Unit], pins: dict[int, list[str]], file: str
-) -> tuple[dict[int, Unit], list[Unit]]:
-    """The units that the user placed, and the others."""
+def _by_comments(parts: list[Unit], check: ShapeCheck) -> dict[int, Unit] | None:
+    """Place the units by the module names that `export` wrote above the layers.
 
-    def take(pool: list[Unit], name: str) -> Unit:
-        stem = name.removeprefix("module.").removesuffix(".weight")
-        exact = [unit for unit in pool if unit.name == stem or name in unit.keys.values()]
-        found = exact or [unit for unit in pool if unit.name.startswith(f"{stem}.")]
-        if len(found) != 1:
-            raise BadInput(
-                f"{file}: expected {name!r} to name one unused module of the checkpoint, found "
-                f"{len(found)}. `inspect` lists the keys."
-            )
-        pool.remove(found[0])
-        return found[0]
+    Returns None if any comment is missing or names no unit of the right shape.
+    """
+    titles = {layer.index: title(check.net, layer) for layer in check.layers}
+    helpers = [layer for layer in check.layers if is_helper(titles[layer.index])]
+    named = [layer for layer in check.layers if not is_helper(titles[layer.index])]
+    unused = {unit.name: unit for unit in join_norms(parts)}
 
-    pinned = {
-        index: take(parts, names[0]).joined(take(parts, names[1]))
-        for index, names in pins.items()
-        if len(names) > 1
-    }
-    rest = units.pair(parts)
-    return pinned | {i: take(rest, names[0]) for i, names in pins.items() if i not in pinned}, rest
+    # Either side may have come from a wrapper that holds the model as one of its attributes.
+    cfg_prefix = _extra_prefix(list(titles.values()), list(unused))
+    titles = {index: name.removeprefix(cfg_prefix) for index, name in titles.items()}
+    checkpoint_prefix = _extra_prefix(list(unused), list(titles.values()))
 
-
-def _by_comments(parts: list[Unit], fitter: "_Fitter") -> dict[int, Unit] | None:
-    """`export` writes each layer's module above it. One that does not fit voids them all."""
-    titles = {layer.index: title(fitter.net, layer) for layer in fitter.layers}
-    helpers = [layer for layer in fitter.layers if is_helper(titles[layer.index])]
-    named = [layer for layer in fitter.layers if not is_helper(titles[layer.index])]
-    paired = units.pair(parts)
-    unused = {unit.name: unit for unit in paired}
-    wrapper = _trainer_prefix(list(titles.values()), list(unused))
-    titles = {index: name.removeprefix(wrapper) for index, name in titles.items()}
-    prefix = _trainer_prefix(list(unused), list(titles.values()))
-    found = {}
+    placed = {}
     for layer in named:
-        unit = unused.pop(prefix + titles[layer.index], None) if titles[layer.index] else None
-        if not unit or not fitter.fits(layer, unit):
+        name = titles[layer.index]
+        unit = unused.pop(checkpoint_prefix + name, None) if name else None
+        if not unit or not check.matches(layer, unit):
             return None
-        found[layer.index] = unit
-    if found and helpers:
-        scales = helpers[0].index == 0 and has_scaling_layer(fitter.net)
-        advice = _SCALING_ADVICE if scales else "Pass --model."
-        raise BadInput(
-            f"{helpers[0].place()}: this layer was added for '{titles[helpers[0].index]}', and "
-            f"{fitter.checkpoint.path} holds no tensors for it. {advice}"
-        )
-    if found and unused:
-        raise fitter.no_place(list(unused.values()))
-    return found
+        placed[layer.index] = unit
+    if placed and helpers:
+        raise _unfilled_helper(check, helpers[0], titles[helpers[0].index])
+    if placed and unused:
+        raise check.no_place(list(unused.values()))
+    return placed
 
 
-def _trainer_prefix(names: list[str], titles: list[str]) -> str:
-    """A trainer or a wrapper may hold the model as one of its own attributes."""
+def _extra_prefix(names: list[str], others: list[str]) -> str:
+    """Return the prefix, such as "net." or "", that turns the most of `others` into `names`."""
     prefixes = sorted({"", *(name.partition(".")[0] + "." for name in names)})
     known = set(names)
-    return max(prefixes, key=lambda prefix: sum(prefix + name in known for name in titles))
+    return max(prefixes, key=lambda prefix: sum(prefix + other in known for other in others))
 
 
-def _by_index(parts: list[Unit], net: Network, first: int) -> dict[int, Unit] | None:
-    """Keys carry indices if their first numbers are those of the layers with weights.
-
-    Numbers without gaps could be a mere count, unless the keys are our own.
-    """
-    groups: dict[int, list[Unit]] = defaultdict(list)
-    for part in parts:
-        if not (found := numbers(part.name)):
-            return None
-        groups[first + found[0]].append(part)
-    for layer in net.layers:
-        if "owner" in layer.options:  # a state dict repeats shared tensors
-            groups.pop(layer.index, None)
-    indices = sorted(groups)
-    counted = indices == list(range(first, first + len(indices)))
-    if indices != [layer.index for layer in net.weighted if layer.index >= first]:
-        return None
-    if counted and not all(part.name.startswith(("layers.", "module_list.")) for part in parts):
-        return None
-    paired = {index: units.pair(group) for index, group in groups.items()}
-    return (
-        {i: p[0] for i, p in paired.items()} if all(len(p) == 1 for p in paired.values()) else None
+def _unfilled_helper(check: ShapeCheck, helper: Layer, purpose: str) -> BadInput:
+    scales_the_input = helper.index == 0 and has_scaling_layer(check.net)
+    advice = SCALING_ADVICE if scales_the_input else "Pass --model."
+    return BadInput(
+        f"{helper.place()}: this layer was added for '{purpose}', and "
+        f"{check.checkpoint.path} holds no tensors for it. {advice}"
     )
 
 
-@dataclass
-class _Fitter:
-    checkpoint: Checkpoint
-    net: Network
-    layers: list[Layer]  # those that the checkpoint has to fill
-    fused: bool  # the checkpoint's batch norms are already folded into its kernels
-
-    def wanted(self, layer: Layer) -> Signature:
-        return units.signature(main_shape(layer), "variance" in layer.arrays and not self.fused)
-
-    def fits(self, layer: Layer, unit: Unit) -> bool:
-        same_kind = ("kernel" in unit.keys) == ("kernel" in layer.arrays)
-        return same_kind and units.signature(unit.shape, unit.normalised) == self.wanted(layer)
-
-    def no_place(self, spare: list[Unit], more: str = "") -> BadInput:
-        return BadInput(
-            f"{self.checkpoint.path}: {self.net.file} has no place for {listed(spare, 4)}.{more} "
-            "Use this model's own cfg, pick one model with --entry, or list unused tensors under "
-            '"ignore" in a --mapping file.'
-        )
-
-    def mismatch(self, layer: Layer, unit: Unit | None, more: str = "") -> BadInput:
-        wanted = describe(main_shape(layer), "variance" in layer.arrays)
-        advice = "Use this model's own cfg, pass --model, or write a cfg with `export`."
-        if unit and (channels := self._fitting_channels(layer, unit)):
-            line = self.net.section.lines["channels"]
-            advice = f"It would fit channels={channels} at line {line}."
-        elif layer.index == 0 and has_scaling_layer(self.net):
-            advice = _SCALING_ADVICE
-        heads = [reader for reader in self.net.readers[layer.index] if "mask" in reader.options]
-        if unit and heads and unit.shape[1:] == main_shape(layer)[1:]:
-            classes = heads[0]["classes"] + (unit.shape[0] - layer.shape[0]) / len(heads[0]["mask"])
-            if classes > 0 and classes % 1 == 0:
-                advice = f"It would fit classes={classes:.0f} and filters={unit.shape[0]}."
-        return BadInput(
-            f"{layer.place()}: expected {wanted}, found {unit or 'nothing more'} in "
-            f"{self.checkpoint.path}.{more} {advice}"
-        )
-
-    def _fitting_channels(self, layer: Layer, unit: Unit) -> int | None:
-        """If the first kernel differs only in the number of the image's channels."""
-        wanted = main_shape(layer)
-        if layer.index or len(unit.shape) != 4 or len(wanted) != 4:
+def _by_indices(parts: list[Unit], net: Network, first: int) -> dict[int, Unit] | None:
+    """Place the units by the first number in their names, if those are the layers with weights."""
+    groups: dict[int, list[Unit]] = defaultdict(list)
+    for part in parts:
+        own_numbers = numbers(part.name)
+        if not own_numbers:
             return None
-        only_channels = (unit.shape[0], *unit.shape[2:]) == (wanted[0], *wanted[2:])
-        return unit.shape[1] * layer["groups"] if only_channels and unit.shape != wanted else None
+        groups[first + own_numbers[0]].append(part)
+    for layer in net.layers:
+        if "owner" in layer.options:  # a state dict repeats shared tensors
+            groups.pop(layer.index, None)
 
-    def checked(self, found: dict[int, Unit]) -> dict[int, Unit]:
-        for layer in self.layers:
-            unit = found[layer.index]
-            if not self.fits(layer, unit):
-                raise self.mismatch(layer, unit)
-            if "kernel" in unit.keys and not unit.normalised and "bias" not in unit.keys:
-                # Darknet always has a bias here, so a lost tensor is likelier than bias=False.
-                raise BadInput(
-                    f"{layer.place()}: expected a bias or a batch norm for {unit}, found none in "
-                    f"{self.checkpoint.path}. If the model really has none, pass --model."
-                )
-            for name, key in unit.keys.items():
-                shape = tuple(self.checkpoint.tensors[key].shape)
-                if name not in ("kernel", "mix") and shape != layer.arrays.get(
-                    name, layer.shape[:1]
-                ):
-                    raise self.mismatch(layer, Unit(key, {}, shape))
-        return dict(sorted(found.items()))
-
-    def by_order(self, found: list[Unit], layers: list[Layer]) -> dict[int, Unit]:
-        have = [units.signature(unit.shape, unit.normalised) for unit in found]
-        want = [self.wanted(layer) for layer in layers]
-        order = _tile(want, have)
-        spare = [unit for position, unit in enumerate(found) if position not in order]
-        counts = ""
-        if len(want) != len(have):
-            counts = f" The cfg has {len(want)} layers with weights and the checkpoint {len(have)}."
-        if -1 in order:
-            first = order.index(-1)
-            near = found[order[first - 1] + 1 :] if first else found
-            unit = next((unit for unit in [*near, *spare] if unit in spare), None)
-            raise self.mismatch(layers[first], unit, counts)
-        if spare:
-            raise self.no_place(spare, counts)
-        return {layer.index: found[j] for layer, j in zip(layers, order, strict=True)}
+    indices = sorted(groups)
+    if indices != [layer.index for layer in net.weighted if layer.index >= first]:
+        return None
+    # Numbers without gaps could be a mere count of the modules, in whatever order.
+    has_no_gaps = indices == list(range(first, first + len(indices)))
+    if has_no_gaps and not all(part.name.startswith(_INDEXED_PREFIXES) for part in parts):
+        return None
+    joined = {index: join_norms(group) for index, group in groups.items()}
+    if any(len(units) != 1 for units in joined.values()):
+        return None
+    return {index: unit for index, (unit,) in joined.items()}
 
 
-def _tile(want: list[Signature], have: list[Signature]) -> list[int]:
-    """For each wanted item the position of one that we have, or -1.
+def _by_order(units: list[Unit], layers: list[Layer], check: ShapeCheck) -> dict[int, Unit]:
+    """Place the units by their shapes, keeping as much of their order as those allow."""
+    positions = _align([check.wanted(layer) for layer in layers], [u.signature for u in units])
+    taken = set(positions.values())
+    spare = [unit for position, unit in enumerate(units) if position not in taken]
+    counts = ""
+    if len(layers) != len(units):
+        counts = f" The cfg has {len(layers)} layers with weights and the checkpoint {len(units)}."
 
-    Code bases declare their modules in blocks, so take the longest runs that match first.
+    for number, layer in enumerate(layers):
+        if number not in positions:
+            # The unit that was meant is probably the first spare one after the last layer's.
+            start = positions[number - 1] + 1 if number else 0
+            likeliest = [unit for unit in units[start:] if unit in spare] or spare
+            raise check.mismatch(layer, likeliest[0] if likeliest else None, counts)
+    if spare:
+        raise check.no_place(spare, counts)
+    return {layer.index: units[positions[number]] for number, layer in enumerate(layers)}
+
+
+def _align(wanted: list[Signature], present: list[Signature]) -> dict[int, int]:
+    """Map positions in `wanted` to distinct positions of equal items in `present`, where possible.
+
+    Code bases declare their modules in blocks, so the longest runs that match are taken first.
     """
-    if want == have:
-        return list(range(len(want)))
-    codes = {item: code for code, item in enumerate(dict.fromkeys(want + have))}
-    equal = np.equal.outer([codes[item] for item in want], [codes[item] for item in have])
-    order = [-1] * len(want)
-    while equal.any():
-        runs = np.zeros((len(want) + 1, len(have) + 1), np.int16)
-        for i in reversed(range(len(want))):
-            runs[i, :-1] = equal[i] * (runs[i + 1, 1:] + 1)
-        length = runs.max()
-        for i, j in np.argwhere(runs == length).tolist():
-            if not equal[i : i + length, j : j + length].diagonal().all():
-                continue
-            order[i : i + length] = range(j, j + length)
-            equal[i : i + length] = equal[:, j : j + length] = False
-    return order
+    if wanted == present:
+        return {position: position for position in range(len(wanted))}
+    codes = {item: code for code, item in enumerate(dict.fromkeys(wanted + present))}
+    # True where a wanted item (the row) equals a present one (the column) and both are free.
+    available = np.equal.outer([codes[item] for item in wanted], [codes[item] for item in present])
+    positions: dict[int, int] = {}
+    while available.any():
+        lengths = _run_lengths(available)
+        longest = lengths.max()
+        for row, column in np.argwhere(lengths == longest).tolist():
+            rows = slice(row, row + longest)
+            columns = slice(column, column + longest)
+            if available[rows, columns].diagonal().all():  # or an equally long run took part of it
+                positions |= {row + step: column + step for step in range(longest)}
+                available[rows, :] = False
+                available[:, columns] = False
+    return positions
+
+
+def _run_lengths(available: np.ndarray) -> np.ndarray:
+    """Return, for each cell, how many cells are True along the diagonal that starts there."""
+    rows, columns = available.shape
+    lengths = np.zeros((rows + 1, columns + 1), np.int16)
+    for row in reversed(range(rows)):
+        lengths[row, :-1] = available[row] * (lengths[row + 1, 1:] + 1)
+    return lengths

@@ -1,4 +1,4 @@
-"""The settings that a trainer saved beside the model, under whatever entries it chose."""
+"""Find the settings that a trainer saved beside the model, under whatever entries it chose."""
 
 import itertools
 import re
@@ -13,18 +13,23 @@ from harness.checkpoint.unpickle import StandIn, attributes, is_module, small_ar
 
 Settings = dict[Any, Any]
 
+# These bound the time of a search. They are far above what real settings take.
 MOST_DEPTH = 6
 MOST_ITEMS = 100_000  # that are looked at, in all
 MOST_LISTED = 500  # items of one list. A cfg's sections are fewer, and a log's rows may be more
 MOST_TEXT = 4096  # characters of a list of numbers
 MOST_NAME = 100  # characters of an entry's name
 _NUMBER = r"\d+(?:\.\d*)?"
-_NUMBERS = re.compile(r"[\d.,;\s\[\]()]+")
-_OF_THE_RUN = re.compile(r"arg|opt(?!im)|cfg|conf|param|meta|data|setting", re.IGNORECASE)
+_LIST_OF_NUMBERS = re.compile(r"[\d.,;\s\[\]()]+")
+# In the names of entries such as train_args, opt, config, hyper_parameters and dataset_meta.
+_OF_TRAINING = re.compile(r"arg|opt(?!im)|cfg|conf|param|meta|data|setting", re.IGNORECASE)
 
 
 def settings_in(top: Settings) -> dict[str, Settings]:
-    """Each dictionary or plain object by its dotted path, the shallowest first. The top's is ""."""
+    """Return each dictionary or plain object by its dotted path, the shallowest first.
+
+    The path of the top is "".
+    """
     found = {"": top}
     seen = {id(top)}  # a pickle can hold itself, or one thing many times
     todo: deque[tuple[str, object, int]] = deque([("", top, 0)])
@@ -47,19 +52,23 @@ def settings_in(top: Settings) -> dict[str, Settings]:
     return found
 
 
-def describing_the_run(settings: Mapping[str, Settings]) -> list[Settings]:
-    """For a key as common as `names`, which in a log or an optimiser names other things."""
-    return [own for path, own in settings.items() if not path or _OF_THE_RUN.search(path)]
+def training_settings(settings: Mapping[str, Settings]) -> list[Settings]:
+    """Return the top, and the settings whose paths suggest that they describe the training.
+
+    A key as common as `names` means other things in a log or an optimiser.
+    """
+    return [own for path, own in settings.items() if not path or _OF_TRAINING.search(path)]
 
 
 def numbers_in(thing: object, most: int) -> np.ndarray | None:
-    """As `small_array`, and also from text such as a command line's "10,13, 16,30"."""
-    if isinstance(thing, str) and len(thing) <= MOST_TEXT and _NUMBERS.fullmatch(thing):
+    """Do as `small_array` does, and also read text such as a command line's "10,13, 16,30"."""
+    if isinstance(thing, str) and len(thing) <= MOST_TEXT and _LIST_OF_NUMBERS.fullmatch(thing):
         thing = [float(number) for number in re.findall(_NUMBER, thing)]
     return small_array(thing, most)
 
 
 def _children(holder: object) -> Iterator[tuple[str, object]]:
+    """Yield the items of a list, a dictionary or an object, each with its part of the path."""
     if isinstance(holder, list | tuple):
         yield from ((str(number), item) for number, item in enumerate(holder[:MOST_LISTED]))
     for name, thing in attributes(holder).items():
@@ -68,4 +77,5 @@ def _children(holder: object) -> Iterator[tuple[str, object]]:
 
 
 def _is_a_state_dict(items: Settings) -> bool:
+    """Say whether it holds a convolution's kernel."""
     return any(isinstance(item, Tensor) and item.ndim == 4 for item in items.values())

@@ -1,239 +1,245 @@
-"""How well each batch norm's running statistics fit what its layer outputs on real images.
+"""Run a network on a few images, and measure each batch norm against its running statistics.
 
-Every batch norm normalises by the statistics that it observes. So neither unfamiliar images nor a
-wrong layer throw off the layers further on, and a misfit stays where its cause is.
+Every batch norm normalises by the statistics that it observes, as in training. So neither
+unfamiliar images nor a wrong layer throw off the layers further on, and a misfit stays where its
+cause is. For the same reason, a change has to be run only as far as the next batch norms.
 """
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from harness.checkpoint.misfit import Residuals, head_residuals, normalise_and_measure
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.reference.activations import ACTIVATE
 from harness.reference.module import Block
 
-# So that a few wild filters cannot decide a layer's misfit.
-MAX_SHIFT = 3.0  # running standard deviations
-MAX_SPREAD = 2.0  # natural logarithm of a ratio of deviations
-SIGNIFICANT = 3.0  # standard errors
 MIN_SAMPLES = 16  # values of a filter, over all images; fewer give no usable variance
 HARD_SWISH = "hard-swish"  # darknet lacks it, but a model may have been trained with it
 _ACTIVATE = ACTIVATE | {HARD_SWISH: F.hardswish}
 
 
 @dataclass(frozen=True)
-class Fit:
-    """How each live filter's output departs from its running statistics."""
-
-    shift: np.ndarray  # of the mean, in running standard deviations
-    spread: np.ndarray  # the logarithm of the observed deviation over the running one
-    expected: np.ndarray  # the running mean, in running standard deviations
-
-    @property
-    def errors(self) -> np.ndarray:
-        """One for each filter. Other images widen or narrow them all alike, which is no error."""
-        scatter = self.spread - np.median(self.spread)
-        return np.abs(self.shift).clip(max=MAX_SHIFT) + np.abs(scatter).clip(max=MAX_SPREAD) / 2
-
-    @property
-    def misfit(self) -> float:
-        return float(self.errors.mean())
-
-
-@dataclass(frozen=True)
 class Change:
-    """Other tensors, inputs or outputs for some layers."""
+    """Other tensors, input layers or outputs for some layers, each by the layer's index."""
 
     params: dict[int, Params] = field(default_factory=dict)
-    sources: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    inputs: dict[int, tuple[int, ...]] = field(default_factory=dict)
     outputs: dict[int, Tensor] = field(default_factory=dict)  # can be attempted, but not adopted
 
     @property
     def layers(self) -> list[int]:
-        return [*self.params, *self.sources, *self.outputs]
+        return [*self.params, *self.inputs, *self.outputs]
 
 
-def significance(worse: np.ndarray, better: np.ndarray) -> float:
-    """Student's t for two errors of each filter. Among few filters, luck can look like a fit."""
-    gaps = worse - better
-    if len(gaps) < 2:
-        return 0.0
-    return float(gaps.mean() / (gaps.std(ddof=1) + 1e-12) * np.sqrt(len(gaps)))
+class Effect(NamedTuple):
+    """The error of each filter of one layer's tensors, without a change and with it."""
+
+    before: np.ndarray
+    after: np.ndarray
+    of_a_norm: bool  # and not of a head's convolution
 
 
 def has_statistics(params: Params) -> bool:
-    """A batch norm that has never run, or that only stands in for a bias, has means of 0."""
+    """Say whether the layer has a batch norm that has seen images.
+
+    One that has never run, or that only stands in for a bias, has means of 0.
+    """
     return params.normalised and bool(params.arrays["mean"].any())
 
 
-def live_filters(params: Params) -> np.ndarray:
-    """A dead filter's statistics are rounding errors."""
-    variance = params.arrays["variance"]
-    return variance > max(1e-4 * float(np.median(variance)), 1e-7)
+def activated(layer: Layer, output: Tensor) -> Tensor:
+    return _ACTIVATE[layer.options.get("activation", "linear")](output)
 
 
 class Bench:
-    """Keeps every output, so that a change can be tried on only the layers near it."""
+    """One run of a network. It keeps every output, so that a change can be tried cheaply.
+
+    Attributes:
+        params: Each layer's tensors, after the changes that were adopted.
+        rewired: The input layers that those changes gave to routes and shortcuts.
+        outputs: Each layer's output, up to the last layer with weights.
+        residuals: Those of the *measured* layers, which are the layers with a trained batch norm
+            and the convolutions that feed a [yolo] head.
+    """
 
     def __init__(self, net: Network, params: Mapping[int, Params], images: np.ndarray) -> None:
         self.net = net
         self.params = dict(params)
         self.rewired: dict[int, tuple[int, ...]] = {}
-        self.fits: dict[int, Fit] = {}
+        self.residuals: dict[int, Residuals] = {}
         pixels = torch.from_numpy(images).contiguous(memory_format=torch.channels_last)
         self.outputs = {IMAGE: pixels}
-        self._run_from(0)
+        self._update_from(0)
 
-    def sources(self, layer: Layer) -> tuple[int, ...]:
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers that are run. Nothing after the last layer with weights can be measured."""
+        return self.net.layers[: self.net.weighted[-1].index + 1]
+
+    def inputs_of(self, layer: Layer) -> tuple[int, ...]:
         return self.rewired.get(layer.index, layer.sources)
 
+    def misfit(self, index: int) -> float:
+        return self.residuals[index].misfit
+
+    def has_measured_norm(self, index: int) -> bool:
+        return index in self.residuals and self.params[index].normalised
+
+    def wiring_misfits(self) -> dict[int, float]:
+        """Return the misfit of each measured batch norm but the first, by its layer.
+
+        The first describes the training images, and says nothing about the wiring.
+        """
+        norms = sorted(filter(self.has_measured_norm, self.residuals))
+        return {index: self.misfit(index) for index in norms[1:]}
+
+    def feeders(self, layer: Layer) -> list[Layer]:
+        """Return the layers that lead to this one, back to and with the nearest measured ones."""
+        found = set()
+        todo = list(self.inputs_of(layer))
+        while todo:
+            index = todo.pop()
+            if index == IMAGE or index in found:
+                continue
+            found.add(index)
+            if index not in self.residuals:
+                todo += self.inputs_of(self.net.layers[index])
+        return [self.net.layers[index] for index in sorted(found)]
+
+    def path_to_next_norm(self, layer: Layer) -> list[Layer]:
+        """Return the layers that this one's output reaches, up to the first measured batch norm.
+
+        That batch norm's layer comes last. The list is empty if the output reaches none.
+        """
+        path: list[Layer] = []
+        reached = {layer.index}
+        for later in self.layers[layer.index + 1 :]:
+            if not reached.intersection(self.inputs_of(later)):
+                continue
+            if self.has_measured_norm(later.index):
+                return [*path, later]
+            if later.index not in self.residuals:
+                path.append(later)
+                reached.add(later.index)
+        return []
+
     def swap(self, pairs: Iterable[tuple[int, int]]) -> Change:
-        """The change in which each pair of layers trades its tensors."""
-        params: dict[int, Params] = {}
-        for a, b in pairs:
-            params |= {a: self.params[b], b: self.params[a]}
+        """Return the change in which each pair of layers trades its tensors."""
+        params = {}
+        for first, second in pairs:
+            params[first] = self.params[second]
+            params[second] = self.params[first]
         return Change(params)
 
-    def attempt(self, change: Change) -> dict[int, Fit]:
-        """The fits that the change would alter."""
-        return self._run(self._near(change.layers), change)[1]
+    def attempt(self, change: Change) -> dict[int, Residuals]:
+        """Return the residuals that the change would alter. This run stays as it is."""
+        _, residuals = self._run(self._affected_by(change), change)
+        return residuals
 
-    def paired(self, change: Change, fits: dict[int, Fit]) -> list[tuple[Params, Fit, Fit]]:
-        """The same tensors' fit before and after an attempt, wherever the change put them."""
-        before = {id(self.params[index]): fit for index, fit in self.fits.items()}
-        params = self.params | change.params
-        known = [index for index in fits if id(params[index]) in before]
-        return [(params[index], before[id(params[index])], fits[index]) for index in known]
+    def effects(self, change: Change, attempted: dict[int, Residuals]) -> list[Effect]:
+        """Pair the residuals that `attempt` gave with those that the same tensors have now.
+
+        Tensors are followed to wherever the change put them, so a filter is compared with itself.
+        """
+        current = {id(self.params[index]): own for index, own in self.residuals.items()}
+        changed_params = self.params | change.params
+        effects = []
+        for index, after in attempted.items():
+            params = changed_params[index]
+            if before := current.get(id(params)):
+                effects.append(Effect(before.errors, after.errors, params.normalised))
+        return effects
+
+    def norm_effects(self, change: Change) -> list[Effect]:
+        """Attempt the change, and return its effect on each batch norm that it reaches."""
+        effects = self.effects(change, self.attempt(change))
+        return [effect for effect in effects if effect.of_a_norm]
+
+    def adopt(self, change: Change) -> None:
+        """Make the change part of this run."""
+        self.params |= change.params
+        self.rewired |= change.inputs
+        self._update_from(min(change.layers))
 
     def rerun(self, others: Iterable[Layer] = (), images: np.ndarray | None = None) -> "Bench":
-        """A whole new run. `others` take the place of the layers with their indices."""
+        """Return a whole new run. `others` take the place of the layers with their indices."""
         layers = [replace(layer) for layer in self.net.layers]
         for other in others:
             layers[other.index] = replace(other)
-        for index, sources in self.rewired.items():
-            layers[index].sources = sources
+        for index, inputs in self.rewired.items():
+            layers[index].sources = inputs
         if images is None:
             images = self.outputs[IMAGE].numpy()
         return Bench(replace(self.net, layers=layers), self.params, images)
 
-    def output_of(self, layer: Layer, given: Mapping[int, Tensor]) -> Tensor:
-        """What a layer gives, or another in its place, if the earlier ones give these outputs."""
-        inputs = {index: given[index] for index in self.sources(layer)}
-        return self._run([layer], Change(outputs=inputs))[0][layer.index]
+    def output_of(self, layer: Layer, earlier_outputs: Mapping[int, Tensor]) -> Tensor:
+        """Run one layer on the given outputs. It may be a variant of the network's own layer."""
+        inputs = [earlier_outputs[index] for index in self.inputs_of(layer)]
+        output, _ = self._run_layer(layer, self.params, inputs)
+        return output
 
-    def adopt(self, change: Change) -> None:
-        self.params |= change.params
-        self.rewired |= change.sources
-        self._run_from(min(change.layers))
-
-    def _run_from(self, start: int) -> None:
-        last = self.net.weighted[-1].index
-        outputs, fits = self._run(self.net.layers[start : last + 1], Change())
+    def _update_from(self, start: int) -> None:
+        outputs, residuals = self._run(self.layers[start:], Change())
         self.outputs |= outputs
-        self.fits = {index: fit for index, fit in self.fits.items() if index < start} | fits
+        earlier = {index: own for index, own in self.residuals.items() if index < start}
+        self.residuals = earlier | residuals
 
-    def _near(self, changed: list[int]) -> list[Layer]:
-        """The changed layers, and those after them up to the next batch norms."""
-        passing = set(changed)  # the layers that pass the change on
-        found = []
-        for layer in self.net.layers[min(changed) : max(self.outputs) + 1]:
-            if layer.index in changed or passing.intersection(self.sources(layer)):
-                found.append(layer)
-                if layer.index not in self.fits:
-                    passing.add(layer.index)
-        return found
+    def _affected_by(self, change: Change) -> list[Layer]:
+        """Return the changed layers, and those after them up to the next measured ones."""
+        changed = change.layers
+        passing_it_on = set(changed)
+        affected = []
+        for layer in self.layers[min(changed) :]:
+            if layer.index in changed or passing_it_on.intersection(self.inputs_of(layer)):
+                affected.append(layer)
+                if layer.index not in self.residuals:
+                    passing_it_on.add(layer.index)
+        return affected
 
-    @torch.no_grad()
+    def _inputs_after(self, change: Change, layer: Layer) -> tuple[int, ...]:
+        return change.inputs.get(layer.index, self.inputs_of(layer))
+
     def _run(
         self, layers: Iterable[Layer], change: Change
-    ) -> tuple[dict[int, Tensor], dict[int, Fit]]:
-        all_params = self.params | change.params
+    ) -> tuple[dict[int, Tensor], dict[int, Residuals]]:
+        """Return the outputs and residuals of these layers. The others' outputs are reused."""
+        params = self.params | change.params
         outputs = dict(change.outputs)
-        fits: dict[int, Fit] = {}
+        residuals = {}
         for layer in layers:
             if layer.index in change.outputs:
                 continue
-            sources = change.sources.get(layer.index, self.sources(layer))
-            inputs = [outputs[i] if i in outputs else self.outputs[i] for i in sources]
-            params = all_params.get(layer.options.get("owner", layer.index))
-            block = Block(layer, params).eval()
-            y = block.linear(*inputs)
-            fit = None
-            if params and has_statistics(params) and y[:, 0].numel() >= MIN_SAMPLES:
-                y, fit = _normalise(y, params)
-            elif block.bn:
-                y = block.bn(y)
-            elif params and (head := self._head_after(layer)):
-                fit = _head_fit(y, head)
-            if fit and layer.arrays:  # shared tensors hold their owner's statistics
-                fits[layer.index] = fit
-            outputs[layer.index] = activated(layer, y)
-        return outputs, fits
+            inputs = [
+                outputs[index] if index in outputs else self.outputs[index]
+                for index in self._inputs_after(change, layer)
+            ]
+            outputs[layer.index], measured = self._run_layer(layer, params, inputs)
+            if measured and layer.arrays:  # shared tensors hold their owner's statistics
+                residuals[layer.index] = measured
+        return outputs, residuals
 
-    def _head_after(self, layer: Layer) -> Layer | None:
-        return next((x for x in self.net.readers[layer.index] if x.kind == "yolo"), None)
-
-
-def activated(layer: Layer, y: Tensor) -> Tensor:
-    return _ACTIVATE[layer.options.get("activation", "linear")](y)
-
-
-def _head_fit(y: Tensor, head: Layer) -> Fit:
-    """A head has no statistics, but a trained one centres its boxes' offsets on 0."""
-    offsets = y.unflatten(1, (len(head["mask"]), -1))[:, :, :2].mean((0, 3, 4)).flatten().numpy()
-    return Fit(_bounded(offsets), np.zeros_like(offsets), np.zeros_like(offsets))
-
-
-def _normalise(y: Tensor, params: Params) -> tuple[Tensor, Fit | None]:
-    """Normalise by the observed statistics, and compare them with the running ones."""
-    arrays = params.arrays
-    running = arrays["variance"].clip(min=1e-30)
-    # In a filter that is dying, epsilon outweighs the variance and damps the output.
-    gain = torch.from_numpy(arrays["gamma"] * np.sqrt(running / (running + params.eps)))
-    beta = torch.from_numpy(arrays["beta"])
-    mean = torch.zeros_like(gain)
-    variance = torch.ones_like(gain)
-    y = torch.batch_norm(y, gain, beta, mean, variance, True, 1.0, 1e-20, False)
-    live = live_filters(params)
-    if not live.any():
-        return y, None
-    deviation = np.sqrt(running[live], dtype=np.float64)
-    expected = arrays["mean"][live] / deviation
-    shift = mean.numpy()[live] / deviation - expected
-    spread = np.log((variance.numpy()[live] + 1e-20) / deviation**2) / 2
-    return y, Fit(_bounded(shift), _bounded(spread), expected)
-
-
-def _bounded(values: np.ndarray) -> np.ndarray:
-    """An overflow is as bad a fit as there is."""
-    worst = 1e3
-    return np.nan_to_num(values, nan=worst).clip(-worst, worst)
-
-
-def channel_sums(layer: Layer, kernel: np.ndarray) -> np.ndarray:
-    """What each input channel's mean adds to each filter's, as filters × channels of a group.
-
-    A tap counts as often as it falls inside the input, and not on the padding.
-    """
-    shares = []
-    for axis, stride in ((1, layer["stride_y"]), (2, layer["stride_x"])):
-        taps = (np.arange(layer["size"]) - layer["padding"]) * layer["dilation"]
-        positions = taps[:, None] + stride * np.arange(layer.shape[axis])
-        inside = (positions >= 0) & (positions < layer.inputs[0][axis])
-        shares.append(inside.mean(1, dtype=np.float32))
-    weights = np.outer(*shares).ravel()
-    return (kernel.reshape(-1, len(weights)) @ weights).reshape(kernel.shape[:2])
-
-
-def filter_means(layer: Layer, sums: np.ndarray, channel_means: np.ndarray) -> np.ndarray:
-    """A convolution's mean output without its bias. `channel_means` is channels × any columns."""
-    groups = layer["groups"]
-    by_group = sums.reshape(groups, -1, sums.shape[1])
-    means: np.ndarray = by_group @ channel_means.reshape(groups, sums.shape[1], -1)
-    return means.reshape(len(sums), -1)
+    @torch.no_grad()
+    def _run_layer(
+        self, layer: Layer, all_params: Mapping[int, Params], inputs: list[Tensor]
+    ) -> tuple[Tensor, Residuals | None]:
+        """Return the layer's output, and its residuals if it can be measured."""
+        params = all_params.get(layer.options.get("owner", layer.index))
+        block = Block(layer, params).eval()
+        output = block.linear(*inputs)
+        heads = [reader for reader in self.net.readers[layer.index] if reader.kind == "yolo"]
+        residuals = None
+        if params and has_statistics(params) and output[:, 0].numel() >= MIN_SAMPLES:
+            output, residuals = normalise_and_measure(output, params)
+        elif block.bn:
+            output = block.bn(output)
+        elif params and heads:
+            residuals = head_residuals(output, heads[0])
+        return activated(layer, output), residuals

@@ -1,7 +1,7 @@
-"""Twins are layers whose tensors have one shape, so that no size shows which belong where.
+"""Tell twins apart: layers whose tensors have one shape, so that no size shows which belong where.
 
-A good fit does not tell twins apart, because weak statistics fit as well in either place. It takes
-a clearly worse fit once they have changed places.
+A small misfit does not tell twins apart, because weak statistics match as well in either place. It
+takes a clearly larger misfit once they have changed places.
 """
 
 import itertools
@@ -10,32 +10,25 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from harness.checkpoint.statistics import (
-    MAX_SHIFT,
-    SIGNIFICANT,
-    Bench,
-    Change,
-    channel_sums,
-    filter_means,
-    live_filters,
-    significance,
-)
+from harness.checkpoint.means import channel_means, channel_sums, filter_means
+from harness.checkpoint.misfit import SIGNIFICANT, live_filters, shift_errors, significance
+from harness.checkpoint.statistics import Bench, Change, Effect
 from harness.checkpoint.units import Signature, main_shape, natural, signature
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 
-# In running standard deviations, set on the models in docs/audit.md.
-USABLE = 0.5  # statistics that miss by more in their own place are no evidence
-MARGIN = 0.03  # the least by which the other place must fit worse
-CONTRAST = 1.4  # and by what factor
-
-Errors = tuple[np.ndarray, np.ndarray]  # of a layer's filters, after a change and before it
+# These were set on the tuning models in docs/audit.md.
+MAX_USABLE_MISFIT = 0.5  # statistics that misfit more even in the better place are no evidence
+# The worse place has to misfit by this factor more, and by this margin on top.
+WORSE_FACTOR = 1.4
+WORSE_MARGIN = 0.03
 
 
 def twin_groups(
     net: Network, params: Mapping[int, Params], among: Iterable[int]
 ) -> list[list[Layer]]:
+    """Return the groups of twins among the layers with these indices."""
     groups: dict[Signature, list[Layer]] = defaultdict(list)
     for index in sorted(among):
         layer = net.layers[index]
@@ -44,118 +37,132 @@ def twin_groups(
 
 
 def undecided_twins(
-    net: Network, params: Mapping[int, Params], movable: Iterable[int], bench: Bench | None
+    net: Network, params: Mapping[int, Params], movable: Iterable[int], run: Bench | None
 ) -> tuple[Layer, Layer] | None:
-    """The first two layers whose tensors might as well change places."""
+    """Return the first two layers whose tensors might as well change places."""
     for group in twin_groups(net, params, movable):
-        judge = _Judge(bench) if bench else None
-        for a, b in itertools.combinations(group, 2):
-            if _are_equal(params[a.index], params[b.index]):
+        test = _SwapTest(run) if run else None  # one a group, so that its caches stay small
+        for first, second in itertools.combinations(group, 2):
+            if _are_equal(params[first.index], params[second.index]):
                 continue
-            if not judge or not judge.tells_apart(a.index, b.index):
-                return a, b
+            if not test or not test.confirms_order(first.index, second.index):
+                return first, second
     return None
 
 
-def _are_equal(a: Params, b: Params) -> bool:
-    if a.arrays.keys() != b.arrays.keys():
+def clearly_worse(errors: np.ndarray, than: np.ndarray) -> bool:
+    """Say whether the filters' errors are clearly larger than the same filters' other errors."""
+    if than.mean() > MAX_USABLE_MISFIT:
         return False
-    smallest_first = sorted(a.arrays, key=lambda name: a.arrays[name].size)
-    return all(np.array_equal(a.arrays[name], b.arrays[name]) for name in smallest_first)
-
-
-def clearly_worse(there: np.ndarray, here: np.ndarray) -> bool:
-    """For each filter's error in the other place, and in its own."""
-    if here.mean() > USABLE or there.mean() < CONTRAST * here.mean() + MARGIN:
+    if errors.mean() < WORSE_FACTOR * than.mean() + WORSE_MARGIN:
         return False
-    return significance(there, here) > SIGNIFICANT
+    return significance(errors, than) > SIGNIFICANT
 
 
-def _spoils(layers: list[Errors]) -> bool:
-    if any(clearly_worse(here, there) for there, here in layers):
+def _are_equal(first: Params, second: Params) -> bool:
+    if first.arrays.keys() != second.arrays.keys():
         return False
-    return any(clearly_worse(there, here) for there, here in layers)
+    smallest_first = sorted(first.arrays, key=lambda name: first.arrays[name].size)
+    return all(np.array_equal(first.arrays[name], second.arrays[name]) for name in smallest_first)
 
 
-def _does_not_improve(layers: list[Errors]) -> bool:
-    return sum(there.mean() - here.mean() for there, here in layers) > -MARGIN
+def _clearly_harms(effects: list[Effect]) -> bool:
+    """Say whether a change makes some layer clearly worse, and none clearly better."""
+    if any(clearly_worse(effect.before, than=effect.after) for effect in effects):
+        return False
+    return any(clearly_worse(effect.after, than=effect.before) for effect in effects)
 
 
-class _Judge:
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
-        self.layers = bench.net.layers
-        self.sums: dict[object, np.ndarray] = {}
-        self.input_means: dict[int, np.ndarray] = {}
+def _does_not_help(effects: list[Effect]) -> bool:
+    gain = sum(effect.before.mean() - effect.after.mean() for effect in effects)
+    return bool(gain < WORSE_MARGIN)
 
-    def tells_apart(self, a: int, b: int) -> bool:
-        if self.layers[a].arrays != self.layers[b].arrays:
+
+class _SwapTest:
+    """Tries twins in each other's place. Layers are given by their indices, the earlier first."""
+
+    def __init__(self, run: Bench) -> None:
+        self.run = run
+        self.layers = run.net.layers
+        self.cached_sums: dict[object, np.ndarray] = {}
+        self.cached_input_means: dict[int, np.ndarray] = {}
+
+    def confirms_order(self, first: int, second: int) -> bool:
+        """Say whether the statistics show that the two layers' tensors are in the right places."""
+        if self.layers[first].arrays != self.layers[second].arrays:
             return False  # one cannot run in the other's place
-        if self._has_means(a) and self._has_means(b):
-            here = np.hstack([self._mean_errors(a, a), self._mean_errors(b, b)])
-            there = np.hstack([self._mean_errors(a, b), self._mean_errors(b, a)])
-            if clearly_worse(there, here):
-                return True
-            if clearly_worse(here, there):
-                return False
-        alone, *branches = self._swaps(a, b)
-        if not _spoils(self._compared(alone)):
+        by_means = self._confirmed_by_means(first, second)
+        if by_means is not None:
+            return by_means
+
+        layer_swap, *branch_swaps = self._swaps(first, second)
+        if not _clearly_harms(self.run.norm_effects(layer_swap)):
             return False
-        # Neighbouring residual blocks are fed much the same, and fit almost as well when swapped
-        # whole. Numbers in their names settle that, unless the statistics lean the other way.
-        test = _does_not_improve if self._numbered_in_series(a, b) else _spoils
-        return all(test(self._compared(change)) for change in branches)
+        # Neighbouring residual blocks are fed much the same, and match almost as well when swapped
+        # whole. Rising numbers in their names decide, unless the statistics lean the other way.
+        is_numbered = self._have_rising_numbers(first, second) and self._leads_to(first, second)
+        is_rejected = _does_not_help if is_numbered else _clearly_harms
+        return all(is_rejected(self.run.norm_effects(swap)) for swap in branch_swaps)
 
-    def _numbered_in_series(self, a: int, b: int) -> bool:
-        first, second = (natural(self.bench.params[index].key) for index in (a, b))
-        numbered = first[::2] == second[::2] and first[1::2] < second[1::2]
-        return numbered and self._depends_on(b, a)
+    def _confirmed_by_means(self, first: int, second: int) -> bool | None:
+        """Decide without running a layer, or return None if the means leave it open."""
+        for index in (first, second):
+            if self.layers[index].kind != "convolutional" or not self.run.has_measured_norm(index):
+                return None
+        in_place = np.hstack([self._mean_errors(first, first), self._mean_errors(second, second)])
+        swapped = np.hstack([self._mean_errors(first, second), self._mean_errors(second, first)])
+        if clearly_worse(swapped, than=in_place):
+            return True
+        if clearly_worse(in_place, than=swapped):
+            return False
+        return None
 
-    def _depends_on(self, later: int, earlier: int) -> bool:
+    def _mean_errors(self, owner: int, place: int) -> np.ndarray:
+        """Return how far the owner's running means are from what they would be in a place."""
+        layer = self.layers[place]
+        params = self.run.params[owner]
+        geometry = (owner, layer.inputs[0], layer.shape)
+        if geometry not in self.cached_sums:
+            self.cached_sums[geometry] = channel_sums(layer, params.arrays["kernel"])
+        if place not in self.cached_input_means:
+            self.cached_input_means[place] = channel_means(self.run.outputs[layer.sources[0]])
+        sums = self.cached_sums[geometry]
+        means = filter_means(layer, sums, self.cached_input_means[place])[:, 0]
+        gaps = means + params.arrays.get("bias", 0) - params.arrays["mean"]
+        live = live_filters(params)
+        return shift_errors(gaps[live] / np.sqrt(params.arrays["variance"][live]))
+
+    def _have_rising_numbers(self, first: int, second: int) -> bool:
+        """Say whether the two keys differ only in their numbers, as block.1 and block.2 do."""
+        first_pieces = natural(self.run.params[first].key)
+        second_pieces = natural(self.run.params[second].key)
+        same_words = first_pieces[::2] == second_pieces[::2]
+        return same_words and first_pieces[1::2] < second_pieces[1::2]
+
+    def _leads_to(self, earlier: int, later: int) -> bool:
         reached = {earlier}
         for layer in self.layers[earlier + 1 : later + 1]:
             if reached.intersection(layer.sources):
                 reached.add(layer.index)
         return later in reached
 
-    def _has_means(self, index: int) -> bool:
-        measured = index in self.bench.fits and self.bench.params[index].normalised
-        return measured and self.layers[index].kind == "convolutional"
+    def _swaps(self, first: int, second: int) -> Iterator[Change]:
+        """Yield the swap of the two layers, and then of ever longer branches that they begin."""
+        pairs = [(first, second)]
+        yield self.run.swap(pairs)
+        while following := self._next_pair(pairs):
+            pairs.append(following)
+            yield self.run.swap(pairs)
 
-    def _mean_errors(self, owner: int, place: int) -> np.ndarray:
-        """How far one layer's running means are from what they would be fed in a place.
-
-        A convolution's means follow from its input's means, so this needs no forward pass.
-        """
-        layer = self.layers[place]
-        params = self.bench.params[owner]
-        geometry = owner, layer.inputs[0], layer.shape
-        if geometry not in self.sums:
-            self.sums[geometry] = channel_sums(layer, params.arrays["kernel"])
-        if place not in self.input_means:
-            inputs = self.bench.outputs[layer.sources[0]]
-            self.input_means[place] = inputs.mean((0, 2, 3)).numpy()
-        means = filter_means(layer, self.sums[geometry], self.input_means[place])[:, 0]
-        gaps = means + params.arrays.get("bias", 0) - params.arrays["mean"]
-        live = live_filters(params)
-        return (np.abs(gaps[live]) / np.sqrt(params.arrays["variance"][live])).clip(max=MAX_SHIFT)
-
-    def _swaps(self, a: int, b: int) -> Iterator[Change]:
-        """The two layers, and then ever longer branches that begin with them."""
-        pairs = [(a, b)]
-        while True:
-            yield self.bench.swap(pairs)
-            readers = [self.bench.net.readers[index] for index in pairs[-1]]
-            if any(len(found) != 1 for found in readers):
-                return
-            (first,), (second,) = readers
-            taken = {index for pair in pairs for index in pair}
-            if first is second or taken & {first.index, second.index}:
-                return
-            if not first.arrays or first.arrays != second.arrays:
-                return
-            pairs.append((first.index, second.index))
-
-    def _compared(self, change: Change) -> list[Errors]:
-        pairs = self.bench.paired(change, self.bench.attempt(change))
-        return [(new.errors, old.errors) for params, old, new in pairs if params.normalised]
+    def _next_pair(self, pairs: list[tuple[int, int]]) -> tuple[int, int] | None:
+        """Return the layers that continue both branches, if those are twins too."""
+        readers = [self.run.net.readers[index] for index in pairs[-1]]
+        if any(len(own) != 1 for own in readers):
+            return None
+        (first,), (second,) = readers
+        taken = {index for pair in pairs for index in pair}
+        if first is second or taken & {first.index, second.index}:
+            return None
+        if not first.arrays or first.arrays != second.arrays:
+            return None
+        return first.index, second.index

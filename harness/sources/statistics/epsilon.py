@@ -1,4 +1,8 @@
-"""The batch-norm epsilon, which a state dict does not record."""
+"""Choose the batch-norm epsilon, which a state dict does not record.
+
+`assume_eps` comes first, since the audit needs an epsilon to run. `check_eps` then holds that
+assumption against the statistics.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,9 +28,12 @@ from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
 PYTORCH_EPS = 1e-5
-COMMON = (1e-5, 1e-4, 1e-3)  # every code base that we know uses one of these
-NOTICEABLE = 0.02  # a change in a score between 0 and 1
-NEGLIGIBLE = 1e-4  # a change in a variance, as a share of it
+COMMON_EPSILONS = (1e-5, 1e-4, 1e-3)  # every code base that we know uses one of these
+# Two judgements, of when a wrong guess is worth a question and when it is not even worth a run.
+NOTICEABLE_SCORE_SHIFT = 0.02  # in a score between 0 and 1
+NEGLIGIBLE_VARIANCE_SHARE = 1e-4
+
+PickledEpsilons = Mapping[int, float | None]  # for each layer with a batch norm
 
 
 @dataclass(frozen=True)
@@ -35,21 +42,22 @@ class Assumption:
 
     basis: Basis
     origin: str
-    rivals: tuple[float, ...] = ()  # other values that the same keys may mean
+    alternatives: tuple[float, ...] = ()  # other values that the same code base uses
     recorded: bool = False  # by the checkpoint itself, which no statistics can outweigh
 
 
 def assume_eps(source: Source, request: SourceRequest) -> Assumption:
-    """Give each layer the epsilon that is most likely before the statistics are heard."""
+    """Give each layer the epsilon that is most likely without the statistics, and say why."""
     pickled = {
         index: pickled_eps(source.checkpoint, params.keys) if source.checkpoint else None
         for index, params in source.params.items()
         if params.normalised
     }
     if request.bn_eps and not request.trust_cfg:
-        _hold_against_pickle(source, request.bn_eps, pickled)
+        _check_against_pickle(source, request.bn_eps, pickled)
     if source.binding:
-        return _from_the_model(source, request.bn_eps, pickled)
+        return _assume_the_models(source, request.bn_eps, pickled)
+
     candidates, code_base = possible_epsilons(source)
     likeliest = candidates[0] if candidates else PYTORCH_EPS
     for index, eps in pickled.items():
@@ -59,32 +67,14 @@ def assume_eps(source: Source, request: SourceRequest) -> Assumption:
     if all(pickled.values()):
         return Assumption(Basis.READ, "from the pickled model", recorded=True)
     if candidates:
-        basis = Basis.GUESSED if candidates[1:] else Basis.READ
-        return Assumption(basis, f"as in {code_base}", candidates[1:])
+        alternatives = candidates[1:]
+        basis = Basis.GUESSED if alternatives else Basis.READ
+        return Assumption(basis, f"as in {code_base}", alternatives)
     return Assumption(Basis.GUESSED, "PyTorch's default")
 
 
-def _from_the_model(
-    source: Source, given: float | None, pickled: Mapping[int, float | None]
-) -> Assumption:
-    """--bn-eps has been set in its modules. A batch norm that it calls as a function has none."""
-    own = sorted({source.params[index].eps for index in pickled})
-    if given and not np.allclose(own, given, atol=0):
-        raise BadInput(
-            f"Expected --bn-eps to be the model's own epsilon, {_listed(own)}, found {given:g}. "
-            "Set it where the model calls batch_norm."
-        )
-    if given:
-        return Assumption(Basis.GIVEN, "from --bn-eps")
-    if others := [eps for i, eps in pickled.items() if eps and eps != source.params[i].eps]:
-        raise BadInput(
-            f"The model's batch norms lack the epsilon {min(others):g} that the checkpoint was "
-            "trained with. Pass it as --bn-eps, or set it in the model."
-        )
-    return Assumption(Basis.READ, "from the model", recorded=all(pickled.values()))
-
-
-def _hold_against_pickle(source: Source, given: float, pickled: Mapping[int, float | None]) -> None:
+def _check_against_pickle(source: Source, given: float, pickled: PickledEpsilons) -> None:
+    """Record a difference at the first layer whose pickled epsilon is not that of --bn-eps."""
     for index, eps in pickled.items():
         if eps and not np.isclose(eps, given, atol=0):
             message = (
@@ -96,81 +86,102 @@ def _hold_against_pickle(source: Source, given: float, pickled: Mapping[int, flo
             return
 
 
-def weigh_eps(
-    source: Source,
-    request: SourceRequest,
-    assumed: Assumption,
-    bench: Bench | None,
-    scaling: Scaling,
+def _assume_the_models(source: Source, given: float | None, pickled: PickledEpsilons) -> Assumption:
+    """Keep a traced model's epsilons, unless --bn-eps or the checkpoint contradicts them."""
+    if given:
+        # It has been set in the model's modules, but cannot be set in a call of F.batch_norm.
+        if not np.allclose(_epsilons(source), given, atol=0):
+            raise BadInput(
+                "Expected --bn-eps to be the model's own epsilon, "
+                f"{_listed(_epsilons(source))}, found {given:g}. "
+                "Set it where the model calls batch_norm."
+            )
+        return Assumption(Basis.GIVEN, "from --bn-eps")
+    if lacking := [
+        eps for index, eps in pickled.items() if eps and eps != source.params[index].eps
+    ]:
+        raise BadInput(
+            f"The model's batch norms lack the epsilon {min(lacking):g} that the checkpoint was "
+            "trained with. Pass it as --bn-eps, or set it in the model."
+        )
+    return Assumption(Basis.READ, "from the model", recorded=all(pickled.values()))
+
+
+def check_eps(
+    source: Source, request: SourceRequest, assumed: Assumption, run: Bench | None, scaling: Scaling
 ) -> None:
-    """Keep the assumed epsilon, take the one that the statistics show, or ask."""
-    if not _values(source):
+    """Keep the assumed epsilon, take the one that the statistics show, or ask. Then claim it."""
+    if not _epsilons(source):
         return
-    others = sorted({*COMMON, *assumed.rivals} - set(_values(source)))
     evidence = {}
-    if bench and not assumed.recorded:
-        evidence = {eps: evidence_for(bench, eps) for eps in others}
-    favoured = [eps for eps in evidence if evidence[eps].is_clear]
-    if favoured:
+    if run and not assumed.recorded:
+        others = {*COMMON_EPSILONS, *assumed.alternatives} - set(_epsilons(source))
+        evidence = {eps: evidence_for(run, eps) for eps in sorted(others)}
+    if favoured := [eps for eps in evidence if evidence[eps].is_clear]:
         best = max(favoured, key=lambda eps: evidence[eps].gain)
-        assumed = _answer_evidence(source, request, assumed, best, evidence[best])
-    elif assumed.rivals:
-        open_rivals = [
-            eps for eps in assumed.rivals if eps not in evidence or not evidence[eps].is_refuted
-        ]
-        assumed = _answer_rivals(source, assumed, open_rivals, scaling)
-    source.claim(Fact.EPSILON, assumed.basis, f"{_listed(_values(source))}, {assumed.origin}")
+        assumed = _act_on_evidence(source, request, assumed, best, evidence[best])
+    elif assumed.alternatives:
+        refuted = {eps for eps in evidence if evidence[eps].is_refuted}
+        remaining = [eps for eps in assumed.alternatives if eps not in refuted]
+        assumed = _act_on_alternatives(source, assumed, remaining, scaling)
+    source.claim(Fact.EPSILON, assumed.basis, f"{_listed(_epsilons(source))}, {assumed.origin}")
 
 
-def _answer_evidence(
+def _act_on_evidence(
     source: Source, request: SourceRequest, assumed: Assumption, best: float, evidence: Evidence
 ) -> Assumption:
-    """The statistics clearly favour another epsilon than the assumed one."""
-    current = _listed(_values(source))
-    found = (
-        f"the statistics of {evidence.supporters} layers fit the batch-norm epsilon {best:g} "
-        f"better than {current} ({assumed.origin})."
+    """Take, ask about or note an epsilon that the statistics favour over the assumed one."""
+    current = _listed(_epsilons(source))
+    layer = source.net.layers[min(evidence.supporters)]
+    message = (
+        f"{layer.place()}: the statistics of {len(evidence.supporters)} layers fit the batch-norm "
+        f"epsilon {best:g} better than {current} ({assumed.origin})."
     )
-    place = source.net.layers[evidence.layer].place()
-    fix = f"Pass --bn-eps {best:g}"
+    doubted = replace(assumed, origin=f"{assumed.origin}, though the statistics favour {best:g}")
     if assumed.basis == Basis.GIVEN:
         if evidence.is_beyond_doubt and not request.trust_cfg:
-            fix += ", or insist with --trust-cfg."
-            difference = Difference(Cause.BN_EPS, evidence.layer, f"{place}: {found}", fix)
-            source.differences.append(difference)
-        return replace(assumed, origin=f"{assumed.origin}, though the statistics favour {best:g}")
-    if best in assumed.rivals:
+            fix = f"Pass --bn-eps {best:g}, or insist with --trust-cfg."
+            source.differences.append(Difference(Cause.BN_EPS, layer.index, message, fix))
+        return doubted
+    if best in assumed.alternatives:
         source.params = _with_eps(source.params, best)
-        return Assumption(Basis.READ, f"{assumed.origin}, chosen by the batch-norm statistics")
-    confirm = f"--bn-eps {current}" if len(_values(source)) == 1 else "--trust-cfg"
-    if request.trust_cfg and len(_values(source)) > 1:  # no one value could confirm several
-        return replace(assumed, origin=f"{assumed.origin}, though the statistics favour {best:g}")
+        return _chosen_by_statistics(assumed)
+
+    has_several = len(_epsilons(source)) > 1  # then no one value of --bn-eps can confirm them
+    if has_several and request.trust_cfg:
+        return doubted
+    confirmation = "--trust-cfg" if has_several else f"--bn-eps {current}"
     source.questions.append(
-        f"{place}: {found} {fix} if the training code had that, or else {confirm}."
+        f"{message} Pass --bn-eps {best:g} if the training code had that, or else {confirmation}."
     )
     return assumed
 
 
-def _answer_rivals(
-    source: Source, assumed: Assumption, rivals: list[float], scaling: Scaling
+def _act_on_alternatives(
+    source: Source, assumed: Assumption, remaining: list[float], scaling: Scaling
 ) -> Assumption:
-    """`rivals` are the code base's other values that the statistics have not ruled out."""
-    if not rivals:
-        return Assumption(Basis.READ, f"{assumed.origin}, chosen by the batch-norm statistics")
-    shift = max(score_shift(source.net, source.params, eps, scaling) for eps in rivals)
-    effect = f"{_listed(rivals)} would move the scores by up to {shift:.2g}"
-    if shift > NOTICEABLE:
+    """Ask about the code base's values that are not ruled out, if they would change the scores."""
+    if not remaining:
+        return _chosen_by_statistics(assumed)
+    shift = max(_score_shift(source.net, source.params, eps, scaling) for eps in remaining)
+    effect = f"{_listed(remaining)} would move the scores by up to {shift:.2g}"
+    if shift > NOTICEABLE_SCORE_SHIFT:
         assert source.checkpoint
-        values = [*_values(source), *rivals]
+        options = " or ".join(f"--bn-eps {eps:g}" for eps in [*_epsilons(source), *remaining])
         source.questions.append(
             f"{source.checkpoint.path}: cannot tell the batch-norm epsilon. It is probably "
-            f"{_listed(_values(source))}, {assumed.origin}, but {effect}. Look at BatchNorm2d in "
-            f"the training code, and pass {' or '.join(f'--bn-eps {eps:g}' for eps in values)}."
+            f"{_listed(_epsilons(source))}, {assumed.origin}, but {effect}. Look at BatchNorm2d in "
+            f"the training code, and pass {options}."
         )
     return replace(assumed, origin=f"{assumed.origin}; {effect}")
 
 
-def _values(source: Source) -> list[float]:
+def _chosen_by_statistics(assumed: Assumption) -> Assumption:
+    return Assumption(Basis.READ, f"{assumed.origin}, chosen by the batch-norm statistics")
+
+
+def _epsilons(source: Source) -> list[float]:
+    """Return the distinct values that the batch norms have now."""
     return sorted({params.eps for params in source.params.values() if params.normalised})
 
 
@@ -182,26 +193,31 @@ def _with_eps(params: Mapping[int, Params], eps: float) -> dict[int, Params]:
     return {index: replace(own, eps=eps) for index, own in params.items()}
 
 
-def score_shift(net: Network, params: Mapping[int, Params], eps: float, scaling: Scaling) -> float:
-    """How far another epsilon would move the scores on the photographs."""
-    norms = [own for own in params.values() if own.normalised]
-    if all(abs(eps - own.eps) < NEGLIGIBLE * own.arrays["variance"].min() for own in norms):
+def _score_shift(net: Network, params: Mapping[int, Params], eps: float, scaling: Scaling) -> float:
+    """Return the most that another epsilon would move a score on the photographs."""
+    if all(_is_negligible(own, eps) for own in params.values() if own.normalised):
         return 0.0
     net = smaller(net)
     before = Darknet(net, params)
     after = Darknet(net, _with_eps(params, eps))
     images = torch.from_numpy(scaling.apply(photograph_batch(net.shape))).split(1)
-    return max(float(np.abs(_scores(before, x) - _scores(after, x)).max()) for x in images)
+    shifts = [np.abs(_scores(before, image) - _scores(after, image)).max() for image in images]
+    return float(max(shifts))
+
+
+def _is_negligible(params: Params, other_eps: float) -> bool:
+    smallest_variance = params.arrays["variance"].min()
+    return bool(abs(other_eps - params.eps) < NEGLIGIBLE_VARIANCE_SHARE * smallest_variance)
 
 
 @torch.no_grad()
 def _scores(module: Darknet, image: torch.Tensor) -> np.ndarray:
-    """A detector's scores, or any other network's output as shares of its range."""
+    """Return a detector's scores, or any other network's output as shares of its range."""
     net = module.net
     scores = []
-    for layer, y in module.outputs(image):
+    for layer, output in module.outputs(image):
         if layer.is_head:
-            scores.append(decode(layer, y.numpy(), net.shape).scores.ravel())
+            scores.append(decode(layer, output.numpy(), net.shape).scores.ravel())
         elif layer is net.output:
-            scores.append(y.numpy().ravel() / max(float(y.abs().max()), 1.0))
+            scores.append(output.numpy().ravel() / max(float(output.abs().max()), 1.0))
     return np.hstack(scores)

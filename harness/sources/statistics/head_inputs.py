@@ -1,68 +1,87 @@
-"""The order of a concatenation that feeds a head, where no batch norm can show it.
+"""Check the order of a concatenation that feeds a head, where no batch norm can show it.
 
 Nearly every cell is empty, so training pushes each objectness weight down by as much as its input
-channel is usually active. The weights then mirror the channels' means, in the right order only.
+channel is usually active. The weights are then anticorrelated with the channels' means, in the
+right order only.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from harness.checkpoint.statistics import SIGNIFICANT, Bench
+from harness.checkpoint.means import channel_means
+from harness.checkpoint.misfit import SIGNIFICANT, TINY
+from harness.checkpoint.statistics import Bench
 from harness.formats.layer import Layer
 from harness.formats.network import Network
+from harness.sources.request import SourceRequest
+from harness.sources.source import Source
+from harness.sources.statistics.concatenations import reversed_concatenation
+from harness.sources.statistics.head_outputs import plain_heads
 from harness.tracing.heads.grids import OBJECTNESS
 
-MIRRORED = 4.0  # standard errors. An untrained head gets so far once in 30,000 times
+MIN_ANTICORRELATION = 4.0  # standard errors. An untrained head gets so far once in 30,000 times
+
+
+def check_head_inputs(source: Source, request: SourceRequest, run: Bench) -> None:
+    """Record a difference if a head was trained on its inputs in the opposite order.
+
+    A head's weights are weaker evidence than a batch norm, so --trust-cfg overrides them.
+    """
+    pairs = routes_into_heads(source.net)
+    routes = [route for route, head in pairs if _is_reversed(run, route, head)]
+    if not routes:
+        return
+    found = reversed_concatenation(source, routes, "the weights of the head that follows")
+    if request.trust_cfg:
+        source.notes.append(f"--trust-cfg overrode this: {found.message}")
+        return
+    fix = f"{found.fix} If the weights mislead, --trust-cfg overrides them."
+    source.differences.append(replace(found, fix=fix))
 
 
 def routes_into_heads(net: Network) -> Iterator[tuple[Layer, Layer]]:
-    """Each concatenation that a head's own convolution reads, with that head."""
-    for head in net.heads:
-        if head.kind not in ("yolo", "region") or head.options.get("coords", 4) != OBJECTNESS:
+    """Yield each concatenation that a head's own convolution reads, with that head."""
+    for head, convolution in plain_heads(net):
+        if convolution.index == 0 or convolution["groups"] != 1 or not convolution.arrays:
             continue
-        last = net.layers[head.sources[0]]
-        if last.kind != "convolutional" or last["groups"] != 1 or not (last.index and last.arrays):
-            continue
-        route = net.layers[last.sources[0]]
+        route = net.layers[convolution.sources[0]]
         if route.kind == "route" and len(route.sources) > 1:
             yield route, head
 
 
-def reversed_routes(net: Network, bench: Bench) -> list[Layer]:
-    """Those whose head mirrors the opposite order, and clearly not the cfg's."""
-    found = []
-    for route, head in routes_into_heads(net):
-        weights = _objectness_weights(bench, head)
-        means = _source_means(bench, route)
-        as_written = _mirroring(weights, means)
-        opposite = _mirroring(weights, means[::-1])
-        if opposite > max(MIRRORED, as_written + SIGNIFICANT):
-            found.append(route)
-    return found
+def _is_reversed(run: Bench, route: Layer, head: Layer) -> bool:
+    """Say whether the head's weights match the opposite order, and clearly not the cfg's."""
+    weights = _objectness_weights(run, head)
+    means = _means_by_input(run, route)
+    as_written = _anticorrelation(weights, means)
+    opposite = _anticorrelation(weights, means[::-1])
+    return opposite > max(MIN_ANTICORRELATION, as_written + SIGNIFICANT)
 
 
-def _objectness_weights(bench: Bench, head: Layer) -> np.ndarray:
-    """One for each input channel, over all anchors."""
-    kernel = bench.params[head.sources[0]].arrays["kernel"].sum((2, 3))
+def _objectness_weights(run: Bench, head: Layer) -> np.ndarray:
+    """Return each input channel's weight in the objectness, averaged over the anchors."""
+    kernel = run.params[head.sources[0]].arrays["kernel"].sum((2, 3))
     anchors = len(head["mask"]) if head.kind == "yolo" else head["num"]
-    weights: np.ndarray = kernel.reshape(anchors, -1, kernel.shape[1])[:, OBJECTNESS].mean(0)
-    return weights
+    return kernel.reshape(anchors, -1, kernel.shape[1])[:, OBJECTNESS].mean(0)
 
 
-def _source_means(bench: Bench, route: Layer) -> list[np.ndarray]:
-    """Each source's are standardised, or one strong source would count as many witnesses."""
-    means = bench.outputs[route.index].mean((0, 2, 3)).numpy()
+def _means_by_input(run: Bench, route: Layer) -> list[np.ndarray]:
+    """Return the channel means of each of the route's inputs.
+
+    Each input's are standardised, or one strong input would count as many pieces of evidence.
+    """
+    means = channel_means(run.outputs[route.index])
     widths = [channels // route["groups"] for channels, _, _ in route.inputs]
     return [_standardised(part) for part in np.split(means, np.cumsum(widths)[:-1])]
 
 
-def _mirroring(weights: np.ndarray, means: Sequence[np.ndarray]) -> float:
-    """By how many standard errors their correlation is below 0."""
+def _anticorrelation(weights: np.ndarray, means: Sequence[np.ndarray]) -> float:
+    """Return by how many standard errors the correlation of the two is below 0."""
     correlation = np.mean(_standardised(weights) * np.hstack(means))
     return float(-correlation * np.sqrt(len(weights)))
 
 
 def _standardised(values: np.ndarray) -> np.ndarray:
-    standardised: np.ndarray = (values - values.mean()) / (values.std() + 1e-20)
-    return standardised
+    return (values - values.mean()) / (values.std() + TINY)

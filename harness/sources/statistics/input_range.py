@@ -1,161 +1,122 @@
-"""Hold the stated input scaling against what the first batch norm remembers of the training."""
+"""Hold the stated input scaling against what the first batch norm remembers of the training.
 
-from collections.abc import Iterator
+Two estimates appear here. The *fed* input is what the model got, after its scaling. The *images*
+are what that was before the scaling, so under the right scaling they are possible images in 0..1.
+"""
 
 import numpy as np
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import SIGNIFICANT
+from harness.checkpoint.misfit import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
 from harness.facts import Basis, Fact
 from harness.sources.records.recorded_scaling import recorded_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.common_scalings import (
+    BYTE_STD,
+    IMAGENET,
+    comma_separated,
+    common_scalings,
+    offer_scalings,
+    scaling_options,
+)
 from harness.sources.statistics.input_response import EarlyLayers
 
-SLACK = 0.01  # on a mean colour in 0..1: the kernels move on while the statistics are gathered
-DEVIATION_SLACK = 1.15  # a factor, for the same reason
-BLUISH = 0.02  # blue above red. Nine models trained on photographs have red ahead by 0.05 or more
-PHOTOGRAPH = (0.47, 0.45, 0.41)  # the mean colour that those models remember
-PHOTOGRAPH_FLOOR = 0.2  # and their usual floor for the deviation
-ORDINARY = (0.15, 0.65)  # the brightness of ordinary images in 0..1
-NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
-CLEAR_MISFIT = 1.0  # as `EarlyLayers.misfit` gives it
+# The kernels move on while the statistics are gathered, so the estimates are a little off.
+COLOUR_SLACK = 0.01  # on a mean colour in 0..1
+DEVIATION_SLACK = 1.15  # a factor
+RECORD_TOLERANCE = 0.01  # relative; the user may round a recorded mean or deviation
+BLANK_DEVIATION = 0.01  # a scaling under which the images vary less is not offered
 
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_BYTE = (0.00392157,)
-# What training code commonly does.
-_IMAGENET = "ImageNet's mean and deviation"
-_HABITS = {
-    "plain 0..1": SourceRequest(),
-    "0..255": SourceRequest(std=_BYTE),
-    _IMAGENET: SourceRequest(mean=_IMAGENET_MEAN, std=(0.229, 0.224, 0.225)),
-    "-1..1": SourceRequest(mean=(0.5,), std=(0.5,)),
-    "0..255 less ImageNet's mean": SourceRequest(mean=_IMAGENET_MEAN, std=_BYTE),
-    "-0.5..0.5": SourceRequest(mean=(0.5,)),
-}
+# Nine models that were trained on photographs have red ahead of blue by 0.05 or more.
+MAX_BLUE_LEAD = 0.02
+PHOTOGRAPH_COLOUR = (0.47, 0.45, 0.41)  # the mean colour that those models remember
+PHOTOGRAPH_MIN_DEVIATION = 0.2  # and their usual floor for the deviation
+ORDINARY_BRIGHTNESS = (0.15, 0.65)  # the range of the mean, for ordinary images in 0..1
+NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
+
+# Without a first batch norm, a later one has to misfit by this much, as `EarlyLayers` measures it.
+CLEAR_MISFIT = 1.0
+BETTER_SHARE = 0.5  # and another scaling may leave at most this share of that
+_SHOWN_DIGITS = 2  # of an estimate
 
 
 def weigh_input_range(
     source: Source, request: SourceRequest, lacking: Scaling, may_ask: bool = True
 ) -> None:
-    """`lacking` is the part of the stated scaling that the layers do not hold yet.
+    """Claim the input scaling, or record the evidence against it as a difference or a question.
 
-    A lone .weights file takes no options, so without `may_ask` weak evidence is only noted.
+    `lacking` is the part of the stated scaling that the layers do not hold yet. A lone .weights
+    file takes no options, so without `may_ask` weak evidence is only noted.
     """
     if any(found.cause == Cause.NORMALISATION for found in source.differences):
         return  # the cfg lacks the model's own normalisation, so its layers tell nothing
     stated = Scaling.stated(request, source.net.shape[0])
-    images = [_undone(seen, lacking) for seen in training_inputs(source.net, source.params)]
-    objection = _objection(source, images, stated, may_ask) if images else None
-    objection = _against_record(source, stated, images) or objection
+    estimates = [_before(lacking, fed) for fed in training_inputs(source.net, source.params)]
+    objection = _against_record(source, stated, estimates)
+    objection = objection or _against_statistics(source, stated, estimates, may_ask)
     if objection and not request.trust_cfg:
         source.differences.append(objection)
         return
-    doubt = "against the model's own evidence" if objection else ""
-    if not objection and images and _is_bluish(images[0]):
-        if may_ask and request.bgr is None and not request.trust_cfg:
-            source.questions.append(_which_order(source, images[0]))
+
+    doubt = "against the model's own evidence" if objection else None
+    question = None
+    states_scaling = request.mean or request.std
+    if estimates and not objection and _is_bluish(estimates[0]):
         doubt = "though the first batch norm suggests the other colour order"
-    if not images and not (request.mean or request.std) and (sign := _other_signs(source, stated)):
-        if may_ask and not request.trust_cfg:
-            source.questions.append(f"{sign} If it was trained on plain 0..1, pass --std 1.")
+        if request.bgr is None:
+            question = _colour_order_question(source, estimates[0])
+    elif not (estimates or states_scaling) and (sign := _sign_without_first_norm(source, stated)):
         doubt = "though the first layers suggest another"
-    _claim(source, request, bool(images), doubt)
+        question = f"{sign} If it was trained on plain 0..1, pass --std 1."
+    if question and may_ask and not request.trust_cfg:
+        source.questions.append(question)
+    _claim(source, request, bool(estimates), doubt)
+
+
+def _before(scaling: Scaling, fed: TrainingInput) -> TrainingInput:
+    """Return the images that this scaling would turn into the fed input."""
+    return fed.scaled(scaling.std, scaling.mean)
 
 
 def _against_record(
-    source: Source, stated: Scaling, images: list[TrainingInput]
+    source: Source, stated: Scaling, estimates: list[TrainingInput]
 ) -> Difference | None:
+    """Return a difference if the model records another scaling, and that is not out of date."""
     record = recorded_scaling(source)
-    if not record or np.allclose([record.mean, record.std], [stated.mean, stated.std], SLACK):
+    if not record:
         return None
-    is_outdated = max(record.std) < NARROW_STD and images and _looks_plain(images[0])
+    if np.allclose([record.mean, record.std], [stated.mean, stated.std], RECORD_TOLERANCE):
+        return None
+    is_outdated = max(record.std) < NARROW_STD and estimates and _looks_unscaled(estimates[0])
     if is_outdated and not stated.rescales:
         return None
-    options = _options(SourceRequest(mean=record.mean, std=record.std))
+    options = scaling_options(SourceRequest(mean=record.mean, std=record.std))
     message = f"{source.net.layers[0].place()}: the model's `{record.attribute}` has other input."
     fix = f"Pass {options}. If you have since trained it on yours, pass --trust-cfg."
     return Difference(Cause.NORMALISATION, 0, message, fix)
 
 
-def _other_signs(source: Source, plain: Scaling) -> str:
-    """For a network whose first layer has no batch norm. Empty if nothing speaks against 0..1."""
-    if _is_torchvisions(source):
-        return (
-            "The model is torchvision's, whose weights are trained on normalised images, and no "
-            f"batch norm shows its input. Pass what the training code did: {_offer(_IMAGENET)}."
-        )
-    early = EarlyLayers(source)
-    if sign := early.faint_response(plain):
-        return f"{sign}, as in a model for 0..255. For that, pass --std {_BYTE[0]}."
-    if (own := early.misfit(plain)) is None or own < CLEAR_MISFIT:
-        return ""
-    misfits = {name: early.misfit(scaling) or 0.0 for name, scaling in _habits(source.net.shape[0])}
-    better = [name for name in sorted(misfits, key=misfits.__getitem__) if misfits[name] < own / 2]
-    if not better:
-        return ""
-    return (
-        f"{source.net.file}: the first batch norm fits photographs much better with other input "
-        f"than 0..1. Pass what the training code did: {'; '.join(map(_offer, better))}."
-    )
-
-
-def _is_torchvisions(source: Source) -> bool:
-    """Such as AlexNet, VGG or SqueezeNet, with three channels and no scaling of its own."""
-    libraries = {type(module).__module__.partition(".")[0] for module in source.whole_modules}
-    norms = [params for params in source.params.values() if params.normalised]
-    scales_itself = not source.params[source.net.weighted[0].index].keys
-    return "torchvision" in libraries and source.net.shape[0] == 3 and not (norms or scales_itself)
-
-
-def _habits(channels: int) -> Iterator[tuple[str, Scaling]]:
-    for name, habit in _HABITS.items():
-        if max(len(habit.mean), len(habit.std)) in (0, 1, channels):
-            yield name, Scaling.stated(habit, channels)
-
-
-def _offer(name: str) -> str:
-    return f"{_options(_HABITS[name]) or 'no option'} ({name})"
-
-
-def _undone(seen: TrainingInput, scaling: Scaling) -> TrainingInput:
-    return seen.mapped(scaling.std, scaling.mean)
-
-
-def _is_possible(images: TrainingInput) -> bool:
-    """Values in 0..1 with a mean of m deviate by at most sqrt(m · (1 − m))."""
-    slack = SIGNIFICANT * images.error + SLACK
-    if (images.colour + slack < 0).any() or (images.colour - slack > 1).any():
-        return False
-    mean = min(float((images.colour + slack).max()), 0.5)  # padding can darken a brighter one
-    return bool(images.deviation <= DEVIATION_SLACK * np.sqrt(mean * (1 - mean)))
-
-
-def _is_bluish(images: TrainingInput) -> bool:
-    if len(images.colour) != 3:
-        return False
-    blue_less_red = np.array([-1, 0, 1])
-    error = np.sqrt(abs(blue_less_red @ images.covariance @ blue_less_red))
-    return bool(images.colour @ blue_less_red > max(BLUISH, SIGNIFICANT * error))
-
-
-def _objection(
-    source: Source, images: list[TrainingInput], stated: Scaling, takes_options: bool
+def _against_statistics(
+    source: Source, stated: Scaling, estimates: list[TrainingInput], takes_options: bool
 ) -> Difference | None:
-    """`images` are the training images, if the stated scaling is right."""
-    fed = images[0].mapped(1 / stated.std, -stated.mean / stated.std)
+    """Return a difference if the images are impossible, or if the model was fed unscaled ones."""
+    if not estimates:
+        return None
+    fed = estimates[0].scaled(1 / stated.std, -stated.mean / stated.std)
     found = (
         f"{source.net.layers[0].place()}: the first batch norm was trained on input with a mean of "
-        f"{_numbers(fed.colour, 2)} and a deviation of at least {fed.deviation:.2g}"
+        f"{comma_separated(fed.colour, _SHOWN_DIGITS)} and a deviation of at least "
+        f"{fed.min_deviation:.2g}"
     )
-    if not any(map(_is_possible, images)):
+    if not any(map(_is_possible, estimates)):
         stated_as = "these --mean and --std" if stated.rescales else "darknet's 0..1"
         message = f"{found}, which no image gives with {stated_as}."
         how = "Pass" if takes_options else "Convert the checkpoint again, and pass"
-        fix = f"{how} what the training code did to an image in 0..1. {_fitting_habits(fed)}"
-    elif stated.std.max() < NARROW_STD and _looks_plain(fed):
+        fix = f"{how} what the training code did to an image in 0..1. {_offer_possible(fed)}"
+    elif stated.std.max() < NARROW_STD and _looks_unscaled(fed):
         message = f"{found}. That is plain 0..1, and not what these --mean and --std give."
         fix = "Leave them out."
     else:
@@ -164,56 +125,112 @@ def _objection(
     return Difference(Cause.NORMALISATION, 0, message, fix)
 
 
-def _looks_plain(fed: TrainingInput) -> bool:
-    slack = SIGNIFICANT * fed.error
-    darkest, brightest = ORDINARY
-    ordinary = (fed.colour - slack > darkest).all() and (fed.colour + slack < brightest).all()
-    return bool(ordinary) and _is_possible(fed)
+def _is_possible(images: TrainingInput) -> bool:
+    """Say whether values in 0..1 can have this mean and deviation.
+
+    With a mean of m they deviate by at most sqrt(m · (1 − m)), which is largest at m = 0.5.
+    """
+    slack = SIGNIFICANT * images.standard_error + COLOUR_SLACK
+    if (images.colour + slack < 0).any() or (images.colour - slack > 1).any():
+        return False
+    mean = min(float((images.colour + slack).max()), 0.5)  # padding can darken a brighter image
+    return bool(images.min_deviation <= DEVIATION_SLACK * np.sqrt(mean * (1 - mean)))
 
 
-def _fitting_habits(fed: TrainingInput) -> str:
-    """The common scalings under which the training images were possible, and not nearly blank."""
-    fitting = []
-    for name, scaling in _habits(len(fed.colour)):
-        images = _undone(fed, scaling)
-        if _is_possible(images) and images.deviation > SLACK:
-            fitting.append((_unlike_photographs(images), _offer(name)))
-    if not fitting:
+def _looks_unscaled(estimate: TrainingInput) -> bool:
+    """Say whether this is clearly what ordinary images in 0..1 give."""
+    slack = SIGNIFICANT * estimate.standard_error
+    darkest, brightest = ORDINARY_BRIGHTNESS
+    is_ordinary = (estimate.colour - slack > darkest) & (estimate.colour + slack < brightest)
+    return bool(is_ordinary.all()) and _is_possible(estimate)
+
+
+def _offer_possible(fed: TrainingInput) -> str:
+    """Offer the common scalings that could give the fed input, the likeliest first."""
+    distances = {}
+    for name, scaling in common_scalings(len(fed.colour)).items():
+        images = _before(scaling, fed)
+        if _is_possible(images) and images.min_deviation > BLANK_DEVIATION:
+            distances[name] = _distance_from_photographs(images)
+    if not distances:
         return "The options are --mean and --std."
-    fitting.sort(key=lambda entry: entry[0])
-    return f"These would fit: {'; '.join(text for _, text in fitting)}."
+    return f"These would fit: {offer_scalings(sorted(distances, key=distances.__getitem__))}."
 
 
-def _unlike_photographs(images: TrainingInput) -> float:
-    colour = PHOTOGRAPH if len(images.colour) == len(PHOTOGRAPH) else np.mean(PHOTOGRAPH)
-    return float(np.abs(images.colour - colour).max()) + abs(images.deviation - PHOTOGRAPH_FLOOR)
+def _distance_from_photographs(images: TrainingInput) -> float:
+    is_rgb = len(images.colour) == len(PHOTOGRAPH_COLOUR)
+    usual_colour = PHOTOGRAPH_COLOUR if is_rgb else np.mean(PHOTOGRAPH_COLOUR)
+    colour_gap = float(np.abs(images.colour - usual_colour).max())
+    return colour_gap + abs(images.min_deviation - PHOTOGRAPH_MIN_DEVIATION)
 
 
-def _which_order(source: Source, images: TrainingInput) -> str:
+def _is_bluish(images: TrainingInput) -> bool:
+    """Say whether the mean colour has clearly more blue than red, which is a sign of BGR."""
+    blue_less_red = np.array([-1, 0, 1])
+    if len(images.colour) != len(blue_less_red):
+        return False
+    standard_error = np.sqrt(abs(blue_less_red @ images.covariance @ blue_less_red))
+    return bool(images.colour @ blue_less_red > max(MAX_BLUE_LEAD, SIGNIFICANT * standard_error))
+
+
+def _colour_order_question(source: Source, images: TrainingInput) -> str:
+    colour = comma_separated(images.colour, _SHOWN_DIGITS)
     return (
         f"{source.net.layers[0].place()}: expected more red than blue in the training images, as "
-        f"in photographs, but the first batch norm shows a mean of {_numbers(images.colour, 2)}. "
+        f"in photographs, but the first batch norm shows a mean of {colour}. "
         "If the training code read BGR, as OpenCV does, pass --bgr. If its images really were "
         "bluish, pass --rgb."
     )
 
 
-def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: str) -> None:
+def _sign_without_first_norm(source: Source, plain: Scaling) -> str | None:
+    """Describe what speaks against plain 0..1 in a network whose first layer has no batch norm."""
+    if _is_torchvision_without_norms(source):
+        return (
+            "The model is torchvision's, whose weights are trained on normalised images, and no "
+            "batch norm shows its input. Pass what the training code did: "
+            f"{offer_scalings([IMAGENET])}."
+        )
+    early = EarlyLayers(source)
+    if sign := early.faint_response(plain):
+        return f"{sign}, as in a model for 0..255. For that, pass --std {BYTE_STD}."
+    if better := _better_scalings(early, plain, source.net.shape[0]):
+        return (
+            f"{source.net.file}: the first batch norm fits photographs much better with other "
+            f"input than 0..1. Pass what the training code did: {offer_scalings(better)}."
+        )
+    return None
+
+
+def _better_scalings(early: EarlyLayers, plain: Scaling, channels: int) -> list[str]:
+    """Return the common scalings that an early batch norm matches far better, the best first."""
+    plain_misfit = early.misfit(plain)
+    if plain_misfit is None or plain_misfit < CLEAR_MISFIT:
+        return []
+    scalings = common_scalings(channels)
+    misfits = {name: early.misfit(scaling) or 0.0 for name, scaling in scalings.items()}
+    better = [name for name in misfits if misfits[name] < BETTER_SHARE * plain_misfit]
+    return sorted(better, key=misfits.__getitem__)
+
+
+def _is_torchvision_without_norms(source: Source) -> bool:
+    """Say whether it is a model such as AlexNet or VGG, for RGB and with no scaling of its own."""
+    libraries = {type(module).__module__.partition(".")[0] for module in source.whole_modules}
+    has_norms = any(params.normalised for params in source.params.values())
+    # A first layer without keys is one that we made from the model's own arithmetic.
+    scales_itself = not source.params[source.net.weighted[0].index].keys
+    is_rgb = source.net.shape[0] == len(PHOTOGRAPH_COLOUR)
+    return "torchvision" in libraries and is_rgb and not has_norms and not scales_itself
+
+
+def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: str | None) -> None:
     order = "BGR" if request.bgr else "RGB"
-    value = f"{order} with {_options(request)}" if _options(request) else f"{order} in 0..1"
-    given = request.mean or request.std or request.bgr is not None
+    options = scaling_options(request)
+    value = f"{order} with {options}" if options else f"{order} in 0..1"
     if doubt and request.trust_cfg:
         source.claim(Fact.INPUT_SCALING, Basis.GIVEN, f"{value}, by --trust-cfg, {doubt}")
         return
     support = "which fits the first batch norm" if has_evidence else "which no batch norm confirms"
-    basis = Basis.GIVEN if given else Basis.GUESSED
+    is_given = options or request.bgr is not None
+    basis = Basis.GIVEN if is_given else Basis.GUESSED
     source.claim(Fact.INPUT_SCALING, basis, f"{value}, {doubt or support}")
-
-
-def _options(request: SourceRequest) -> str:
-    values = {"--mean": request.mean, "--std": request.std}
-    return " ".join(f"{name} {_numbers(given, 6)}" for name, given in values.items() if given)
-
-
-def _numbers(values: np.ndarray | tuple[float, ...], digits: int) -> str:
-    return ",".join(f"{float(f'{value:.{digits}g}'):g}" for value in values)

@@ -1,4 +1,4 @@
-"""The order in which a reorg stacks its pixels, which a checkpoint does not record.
+"""Check the order in which a reorg stacks its pixels, which a checkpoint does not record.
 
 The next batch norms can tell `pixel_unshuffle` from the others, since it puts each channel in
 another place. Darknet's [reorg], [reorg3d] and the usual PyTorch ports put the channels in the same
@@ -9,7 +9,8 @@ import numpy as np
 from torch.nn import functional as F
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import SIGNIFICANT, Bench, Change, significance
+from harness.checkpoint.misfit import SIGNIFICANT, significance
+from harness.checkpoint.statistics import Bench, Change
 from harness.checkpoint.twins import clearly_worse
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -22,45 +23,48 @@ _EXPORT = "`export --model` writes a cfg that computes what your model does"
 
 
 def reorgs(net: Network) -> list[Layer]:
-    """Those that move any value."""
+    """Return the [reorg] and [reorg3d] layers that move any value."""
     found = [layer for layer in net.layers if layer.kind in ("reorg", "reorg3d")]
     return [layer for layer in found if layer["stride"] > 1 and not layer.options.get("extra")]
 
 
-def weigh_reorgs(source: Source, request: SourceRequest, bench: Bench | None) -> list[Difference]:
-    """Returns where PyTorch's order fits better, and asks where the statistics leave it open."""
-    misfits = []
+def check_reorgs(source: Source, request: SourceRequest, run: Bench | None) -> list[Difference]:
+    """Return a difference for each reorg that was PyTorch's own shuffle in training.
+
+    Where the statistics leave the order open, add a question. --trust-cfg overrides both.
+    """
+    differences = []
     for layer in reorgs(source.net):
-        as_the_cfg, as_pytorch = _errors(bench, layer)
-        is_refuted = significance(as_pytorch, as_the_cfg) > SIGNIFICANT
-        is_settled = is_refuted and not _has_look_alike(layer)
-        if len(as_pytorch) and clearly_worse(as_the_cfg, as_pytorch):
-            misfits.append(_misfit(layer))
-        elif not (is_settled or request.trust_cfg) and _code_is_unknown(source):
-            source.questions.append(_which_order(layer))
+        with_the_cfg, with_shuffle = _next_norms_errors(run, layer)
+        shuffle_is_refuted = significance(with_shuffle, with_the_cfg) > SIGNIFICANT
+        is_confirmed = shuffle_is_refuted and not _has_look_alike(layer)
+        if len(with_shuffle) and clearly_worse(with_the_cfg, than=with_shuffle):
+            differences.append(_shuffle_difference(layer))
+        elif not (is_confirmed or request.trust_cfg) and _code_is_unknown(source):
+            source.questions.append(_order_question(layer))
     if request.trust_cfg:
-        source.notes += [f"--trust-cfg overrode this: {misfit.message}" for misfit in misfits]
+        source.notes += [f"--trust-cfg overrode this: {found.message}" for found in differences]
         return []
-    return misfits
+    return differences
 
 
-def _errors(bench: Bench | None, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """Of each filter of the next batch norms: with the cfg's layer, and with PyTorch's own."""
-    as_the_cfg = [np.zeros(0)]
-    as_pytorch = [np.zeros(0)]
-    if bench and layer.index in bench.outputs:
+def _next_norms_errors(run: Bench | None, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    """Return their filters' errors with the cfg's layer, and with PyTorch's shuffle in its place.
+
+    Both are empty if no batch norm measures the layer's output.
+    """
+    effects = []
+    if run and layer.index in run.outputs:
         shuffle = F.pixel_shuffle if layer["reverse"] else F.pixel_unshuffle
-        output = shuffle(bench.outputs[layer.sources[0]], layer["stride"])
-        change = Change(outputs={layer.index: output})
-        for params, before, after in bench.paired(change, bench.attempt(change)):
-            if params.normalised:
-                as_the_cfg.append(before.errors)
-                as_pytorch.append(after.errors)
-    return np.hstack(as_the_cfg), np.hstack(as_pytorch)
+        output = shuffle(run.outputs[layer.sources[0]], layer["stride"])
+        effects = run.norm_effects(Change(outputs={layer.index: output}))
+    with_the_cfg = np.hstack([np.zeros(0), *(effect.before for effect in effects)])
+    with_shuffle = np.hstack([np.zeros(0), *(effect.after for effect in effects)])
+    return with_the_cfg, with_shuffle
 
 
 def _has_look_alike(layer: Layer) -> bool:
-    """Whether PyTorch code commonly has another order that the statistics cannot tell from it.
+    """Say whether PyTorch code commonly has another order that the statistics cannot tell from it.
 
     For [reorg], that is the view and transpose of YOLOv2's ports, which equals [reorg3d]. On the
     image, it is the slicing of YOLOv5's Focus and YOLOv7's ReOrg, which go down before across.
@@ -71,14 +75,17 @@ def _has_look_alike(layer: Layer) -> bool:
 
 
 def _code_is_unknown(source: Source) -> bool:
-    """Whether the tensors come from PyTorch code that we have not seen."""
+    """Say whether the tensors come from PyTorch code that we have not seen."""
     if source.binding or not source.checkpoint:
         return False
     return not _has_our_keys(source) and recognise(source) != [CONVERTED]
 
 
 def _has_our_keys(source: Source) -> bool:
-    """Those of `harness.load`, whose layers are darknet's. A trainer may have added a prefix."""
+    """Say whether the keys are those of `harness.load`, whose layers are darknet's own.
+
+    A trainer may have added a prefix.
+    """
     return all(
         f".{key}".endswith(f".layers.{index}.{KEYS[name]}")
         for index, params in source.params.items()
@@ -86,7 +93,7 @@ def _has_our_keys(source: Source) -> bool:
     )
 
 
-def _misfit(layer: Layer) -> Difference:
+def _shuffle_difference(layer: Layer) -> Difference:
     function = "pixel_shuffle" if layer["reverse"] else "pixel_unshuffle"
     message = (
         f"{layer.place()}: the batch-norm statistics show that in training this was PyTorch's "
@@ -96,7 +103,7 @@ def _misfit(layer: Layer) -> Difference:
     return Difference(Cause.OPERATION, layer.index, message, fix)
 
 
-def _which_order(layer: Layer) -> str:
+def _order_question(layer: Layer) -> str:
     sentences = [
         f"{layer.place()}: cannot tell whether the training code moved the values as darknet does "
         "here. Most PyTorch code does not, and the boxes would differ.",

@@ -1,4 +1,4 @@
-"""What it means for a source if other activations, pools or route groups fit its statistics."""
+"""Report another activation, pool or route group that matches the statistics better."""
 
 from harness.causes import Difference
 from harness.checkpoint.audit import Audit
@@ -10,13 +10,18 @@ from harness.formats.network import Network
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
+MAX_LISTED_MODULES = 3  # in one message
+
 
 class _Inferred(Difference):
-    """From the statistics alone."""
+    """A difference that only the statistics show."""
 
 
 def defer_to_records(source: Source) -> None:
-    """A pickled model or a code base's habit names the layers and their values exactly."""
+    """Drop each inferred difference whose cause a record shows too.
+
+    A pickled model or a known code base names the layers and their values exactly.
+    """
     recorded = {found.cause for found in source.differences if not isinstance(found, _Inferred)}
     source.differences = [
         found
@@ -25,8 +30,9 @@ def defer_to_records(source: Source) -> None:
     ]
 
 
-def weigh_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[Difference]:
-    # The bench runs the cfg. Where a model departs from that, its own graph has said it better.
+def check_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[Difference]:
+    """Return the difference for a clearly better rival. Under --trust-cfg it is only noted."""
+    # The audit runs the cfg. Where a model departs from that, its own graph has said it better.
     if not audit.bench or (source.binding and source.differences):
         return []
     finding = better_rival(audit.bench, audit.other_batches)
@@ -36,11 +42,12 @@ def weigh_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[D
     if request.trust_cfg:
         source.notes.append(f"--trust-cfg overrode this: {message}")
         return []
-    fix = f"{_fix(source, finding)} If the statistics mislead, --trust-cfg overrides them."
+    fix = _fix_in_model(source, finding) if source.binding else _fix_in_cfg(source.net, finding)
+    fix += " If the statistics mislead, --trust-cfg overrides them."
     return [_Inferred(finding.rival.cause, finding.layers[0].index, message, fix)]
 
 
-def _spelled(key: str, value: str | int) -> str:
+def _cfg_line(key: str, value: str | int) -> str:
     return f"[{value}]" if key == KIND else f"{key}={value}"
 
 
@@ -52,8 +59,8 @@ def _message(net: Network, finding: Finding) -> str:
         where = f"in {len(finding.layers)} layers from here to layer {finding.layers[-1].index}"
     message = (
         f"{first.place(rival.key)}: the batch-norm statistics fit "
-        f"{_spelled(rival.key, rival.value)} clearly better than "
-        f"{_spelled(rival.key, rival.stated)} {where}. They miss by {finding.after:.2f} "
+        f"{_cfg_line(rival.key, rival.value)} clearly better than "
+        f"{_cfg_line(rival.key, rival.stated)} {where}. They miss by {finding.after:.2f} "
         f"deviations instead of {finding.before:.2f}."
     )
     if finding.ties:
@@ -62,26 +69,27 @@ def _message(net: Network, finding: Finding) -> str:
     return message
 
 
-def _fix(source: Source, finding: Finding) -> str:
+def _fix_in_cfg(net: Network, finding: Finding) -> str:
     rival = finding.rival
-    if source.binding:
-        return _fix_in_model(source, finding)
     if rival.value == HARD_SWISH:
         return "Darknet has no such activation. Use `export --model`, which builds it from others."
-    stated = _spelled(rival.key, rival.stated)
-    wanted = _spelled(rival.key, rival.value)
-    alike = [x for x in source.net.layers if x.options.get(rival.key) == rival.stated]
+    wanted = _cfg_line(rival.key, rival.value)
+    alike = [layer for layer in net.layers if layer.options.get(rival.key) == rival.stated]
     if len(alike) == len(finding.layers) > 1:
-        edit = f"replace every {stated} with {wanted}"
+        edit = f"replace every {_cfg_line(rival.key, rival.stated)} with {wanted}"
     else:
-        lines = [str(source.net.layers[x.index].line(rival.key)) for x in finding.layers]
-        edit = f"write {wanted} at {'lines' if lines[1:] else 'line'} {', '.join(lines)}"
+        lines = [str(net.layers[layer.index].line(rival.key)) for layer in finding.layers]
+        noun = "lines" if len(lines) > 1 else "line"
+        edit = f"write {wanted} at {noun} {', '.join(lines)}"
     return f"Use the cfg that these weights were trained with, or {edit}."
 
 
 def _fix_in_model(source: Source, finding: Finding) -> str:
-    keys = [source.params[x.index].key for x in finding.layers if x.index in source.params]
+    weighted = [layer.index for layer in finding.layers if layer.index in source.params]
+    keys = [source.params[index].key for index in weighted]
     modules = [key.removesuffix(".weight") for key in keys if key]
-    where = f", after {listed(modules, 3)}" if modules else ""
-    also = "" if source.drafted else " Change the cfg to match."
-    return f"Build the model as the training code did{where}.{also}"
+    where = f", after {listed(modules, MAX_LISTED_MODULES)}" if modules else ""
+    fix = f"Build the model as the training code did{where}."
+    if not source.drafted:
+        fix += " Change the cfg to match."
+    return fix

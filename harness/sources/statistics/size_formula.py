@@ -1,7 +1,7 @@
-"""Whether a head's sizes were trained as YOLOv3's or as YOLOv5's.
+"""Check whether a head's box sizes were trained under YOLOv3's formula or under YOLOv5's.
 
 Several anchors of one cell often see the same object. Under the right formula they give it the
-same size.
+same size. The *gap* between two sizes is the absolute logarithm of their ratio.
 """
 
 import itertools
@@ -15,64 +15,78 @@ from harness.checkpoint.statistics import Bench
 from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.sources.statistics.heads import MOST_OBJECTNESS, HeadOutput, head_outputs
-from harness.tracing.heads.grids import OBJECTNESS
+from harness.sources.statistics.head_outputs import MAX_TRAINED_OBJECTNESS, HeadOutput, head_outputs
+from harness.tracing.heads.grids import HEIGHT, OBJECTNESS, WIDTH
 
-SIZES = slice(OBJECTNESS - 2, OBJECTNESS)
 V5_SCALE = 2.0  # the scale_x_y that goes with YOLOv5's sizes
-# These were set on the models in docs/audit.md.
-SEES_AN_OBJECT = 0.1  # an objectness
-FEWEST_GAPS = 30
-AGREE = 0.03  # the median gap between two anchors' sizes, as the logarithm of their ratio
-CLEARLY = 3.0  # how many times wider the cfg's gap has to be
+# These were set on the tuning models in docs/audit.md.
+MIN_OBJECTNESS = 0.1  # from which an anchor counts as seeing an object
+MIN_GAPS = 30  # fewer give no reliable median
+MAX_AGREEING_GAP = 0.03  # the median under the right formula
+WIDER_FACTOR = 3.0  # how many times wider the cfg's median has to be
 
 
-def misdecoded_sizes(net: Network, bench: Bench, drafted: bool) -> list[Difference]:
+def misdecoded_sizes(net: Network, run: Bench, drafted: bool) -> list[Difference]:
+    """Return a difference if the anchors agree on sizes only under the other formula.
+
+    `drafted` says that we wrote the cfg, so that the fix has to name an option and not its lines.
+    """
     outputs = [
         output
-        for output in head_outputs(net, bench)
-        if output.head.kind == "yolo" and output.objectness < MOST_OBJECTNESS
+        for output in head_outputs(net, run)
+        if output.head.kind == "yolo" and output.mean_objectness < MAX_TRAINED_OBJECTNESS
     ]
-    as_the_cfg = [torch.zeros(0)]
-    otherwise = [torch.zeros(0)]
+    stated_gaps = []
+    other_gaps = []
     for output in outputs:
         stated = Decoding.of(net, output.head)
-        as_the_cfg += _gaps(output, stated)
-        otherwise += _gaps(output, _other(stated))
-    if sum(map(len, as_the_cfg)) < FEWEST_GAPS:
+        stated_gaps += _gaps(output, stated)
+        other_gaps += _gaps(output, _other_formula(stated))
+    if sum(map(len, stated_gaps)) < MIN_GAPS:
         return []
-    gap = float(torch.cat(as_the_cfg).median())
-    other_gap = float(torch.cat(otherwise).median())
-    if not (other_gap < AGREE and CLEARLY * other_gap < gap):
+    stated_gap = float(torch.cat(stated_gaps).median())
+    other_gap = float(torch.cat(other_gaps).median())
+    if not (other_gap < MAX_AGREEING_GAP and WIDER_FACTOR * other_gap < stated_gap):
         return []
-
     heads = [output.head for output in outputs]
-    version = "v3" if Decoding.of(net, heads[0]).v5 else "v5"
-    message = (
-        f"{heads[0].place()}: on photographs, two anchors that see one object agree on its size "
-        f"within {other_gap:.0%} if they decode as in YOLO{version}, and within {gap:.0%} as the "
-        "cfg has it."
-    )
-    fix = f"Pass --decode {version}." if drafted else " ".join(_edit(net, x) for x in heads)
-    fix += " If the cfg is right, pass --trust-cfg."
-    return [Difference(Cause.BOX_DECODING, heads[0].index, message, fix)]
-
-
-def _other(decoding: Decoding) -> Decoding:
-    return replace(decoding, v5=not decoding.v5, scale=1.0 if decoding.v5 else V5_SCALE)
-
-
-def _edit(net: Network, head: Layer) -> str:
-    return next(decoding_differences(net, head, _other(Decoding.of(net, head)), "")).fix
+    return [_difference(net, heads, stated_gap, other_gap, drafted)]
 
 
 def _gaps(output: HeadOutput, decoding: Decoding) -> list[Tensor]:
-    """For each two anchors, between their widths and heights where both see an object."""
-    logits = output.logits[..., SIZES]
-    growth = 2 * (2 * logits.sigmoid()).log() if decoding.v5 else logits
-    sizes = growth + torch.from_numpy(decoding.anchors).float().log()[:, None]
-    sees = output.chances[..., OBJECTNESS] > SEES_AN_OBJECT
-    return [
-        (sizes[first] - sizes[second])[sees[first] & sees[second]].abs().flatten()
-        for first, second in itertools.combinations(range(len(sizes)), 2)
-    ]
+    """Return, for each two anchors, the gaps in width and height where both see an object."""
+    logits = output.logits[..., [WIDTH, HEIGHT]]
+    # A size is its anchor's times (2 · sigmoid)² in YOLOv5, and times exp(logit) in YOLOv3.
+    log_factors = 2 * (2 * logits.sigmoid()).log() if decoding.v5 else logits
+    log_sizes = log_factors + torch.from_numpy(decoding.anchors).float().log()[:, None]
+    sees_an_object = output.sigmoids[..., OBJECTNESS] > MIN_OBJECTNESS
+    gaps = []
+    for first, second in itertools.combinations(range(len(log_sizes)), 2):
+        both = sees_an_object[first] & sees_an_object[second]
+        gaps.append((log_sizes[first] - log_sizes[second])[both].abs().flatten())
+    return gaps
+
+
+def _other_formula(decoding: Decoding) -> Decoding:
+    return replace(decoding, v5=not decoding.v5, scale=1.0 if decoding.v5 else V5_SCALE)
+
+
+def _difference(
+    net: Network, heads: list[Layer], stated_gap: float, other_gap: float, drafted: bool
+) -> Difference:
+    version = "v3" if Decoding.of(net, heads[0]).v5 else "v5"
+    message = (
+        f"{heads[0].place()}: on photographs, two anchors that see one object agree on its size "
+        f"within {other_gap:.0%} if they decode as in YOLO{version}, and within {stated_gap:.0%} "
+        "as the cfg has it."
+    )
+    if drafted:
+        fix = f"Pass --decode {version}."
+    else:
+        fix = " ".join(_edit_for_other_formula(net, head) for head in heads)
+    fix += " If the cfg is right, pass --trust-cfg."
+    return Difference(Cause.BOX_DECODING, heads[0].index, message, fix)
+
+
+def _edit_for_other_formula(net: Network, head: Layer) -> str:
+    wanted = _other_formula(Decoding.of(net, head))
+    return next(decoding_differences(net, head, wanted, "")).fix
