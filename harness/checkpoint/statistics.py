@@ -144,6 +144,21 @@ class Bench:
         _, residuals = self._run(self._affected_by(change), change)
         return residuals
 
+    def misfit_with(self, change: Change, index: int) -> float | None:
+        """Return one layer's misfit after the change, or None if `attempt` would not measure it.
+
+        Only the layers between the change and that one are run. That is often far fewer than
+        `attempt` runs, since a chain of shortcuts carries a change to every block of a stage.
+        """
+        needed = {index}
+        layers = []
+        for layer in reversed(self._affected_by(change)):
+            if layer.index in needed:
+                layers.append(layer)
+                needed.update(self._inputs_after(change, layer))
+        _, residuals = self._run(reversed(layers), change)
+        return residuals[index].misfit if index in residuals else None
+
     def effects(self, change: Change, attempted: dict[int, Residuals]) -> list[Effect]:
         """Pair the residuals that `attempt` gave with those that the same tensors have now.
 

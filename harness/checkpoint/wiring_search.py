@@ -80,9 +80,10 @@ def _best_of(run: Bench, suspect: Layer, changes: Iterable[Change]) -> Change | 
     gain_to_beat = (1 - CURED_SHARE) * before  # other layers must not lose what the suspect gains
     best = None
     for change in changes:
-        attempted = run.attempt(change)
-        if suspect.index not in attempted or attempted[suspect.index].misfit >= cured_below:
+        after = run.misfit_with(change, suspect.index)
+        if after is None or after >= cured_below:
             continue
+        attempted = run.attempt(change)
         comparable = attempted.keys() & run.residuals.keys()
         gain = sum(run.misfit(index) - attempted[index].misfit for index in comparable)
         if gain > gain_to_beat and _is_significant(run.effects(change, attempted)):
