@@ -18,6 +18,7 @@ from harness.facts import Basis, Fact
 from harness.files import StrPath
 from harness.formats.layer import Shape, dims
 from harness.sources.input_shape import RGB
+from harness.sources.pretraining import require_current_record
 from harness.sources.records.recorded_scaling import scaling_in
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
@@ -93,6 +94,9 @@ def with_own_scaling(
             )
         source = read(replace(request, mean=record.mean, std=record.std))
         if all(difference.cause != Cause.NORMALISATION for difference in source.differences):
+            # A user's cfg that differs is refused anyway, and its layers may not be the model's.
+            if source.drafted or not source.differences:
+                require_current_record(source, record, str(checkpoint.path))
             detail = f"{'BGR' if request.bgr else 'RGB'} with {record}"
             source.claim(Fact.INPUT_SCALING, Basis.READ, detail)
             return source

@@ -9,20 +9,28 @@ import numpy as np
 from harness.checkpoint.unpickle import attributes, small_array
 from harness.sources.source import Source
 
+PRETRAINING_RECORD = "pretrained_cfg"  # timm's attribute
+
 
 @dataclass(frozen=True)
 class RecordedScaling:
     attribute: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    classes: int | None  # of the training that it describes, if it says
 
     @property
     def rescales(self) -> bool:
         return any(self.mean) or set(self.std) != {1}
 
+    @property
+    def options(self) -> str:
+        """The command-line options that state this scaling."""
+        return f"--mean {_as_text(self.mean)} --std {_as_text(self.std)}"
+
     def __str__(self) -> str:
-        mean, std = (",".join(f"{x:.6g}" for x in values) for values in (self.mean, self.std))
-        return f"the mean {mean} and the deviation {std} of the model's `{self.attribute}`"
+        values = f"the mean {_as_text(self.mean)} and the deviation {_as_text(self.std)}"
+        return f"{values} of the model's `{self.attribute}`"
 
 
 def recorded_scaling(source: Source) -> RecordedScaling | None:
@@ -36,8 +44,17 @@ def scaling_in(modules: list[object], channels: int) -> RecordedScaling | None:
         for attribute, record in _records(_state(module)):
             mean, std = (small_array(record.get(key), channels) for key in ("mean", "std"))
             if mean is not None and std is not None and mean.size == std.size == channels:
-                return RecordedScaling(attribute, _floats(mean), _floats(std))
+                return RecordedScaling(attribute, _floats(mean), _floats(std), _classes(record))
     return None
+
+
+def _classes(record: dict[Any, Any]) -> int | None:
+    count = record.get("num_classes")
+    return count if isinstance(count, int) else None
+
+
+def _as_text(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:.6g}" for value in values)
 
 
 def _floats(values: np.ndarray) -> tuple[float, ...]:
@@ -46,7 +63,7 @@ def _floats(values: np.ndarray) -> tuple[float, ...]:
 
 def _records(state: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
     """timm's dictionary, and each step of the torchvision Compose that ultralytics attaches."""
-    yield "pretrained_cfg", attributes(state.get("pretrained_cfg"))
+    yield PRETRAINING_RECORD, attributes(state.get(PRETRAINING_RECORD))
     steps = _state(state.get("transforms")).get("transforms")
     for step in steps if isinstance(steps, list) else ():
         yield "transforms", _state(step)
