@@ -1,6 +1,7 @@
-"""The arrays of the layers that `export` adds for the stock builds, which no checkpoint holds.
+"""Recognise the layers that `export` adds for the stock builds, and make their arrays again.
 
-They follow from the cfg alone, so a later checkpoint converts without its model.
+These are the floor of a swish and the padding before a pool. No checkpoint holds their arrays, but
+they follow from the cfg, so a later checkpoint converts without its model.
 """
 
 import itertools
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from harness.formats.editing import title
-from harness.formats.layer import Layer
+from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.tracing.lowering import graph
@@ -20,7 +21,7 @@ _PADDING_LAYERS = 4  # with weights, for one pool
 
 
 def added_params(net: Network) -> dict[int, Params]:
-    """Only for layers that still have the comment and the shape that they were written with."""
+    """Return the arrays of each added layer that still has its written comment and shape."""
     found = {}
     for layer, node in itertools.chain(_floors(net), _paddings(net)):
         assert node.params
@@ -31,25 +32,27 @@ def added_params(net: Network) -> dict[int, Params]:
 
 def with_floors(net: Network, params: Mapping[int, Params]) -> dict[int, Params]:
     """Add to the layer before each floored swish what that one takes off again."""
-    return {
-        index: own.lifted(-SWISH_FLOOR) if is_raised(net, net.layers[index]) else own
-        for index, own in params.items()
-    }
+    raised = dict(params)
+    for index, own in params.items():
+        if starts_floored_swish(net, net.layers[index]):
+            raised[index] = own.lifted(-SWISH_FLOOR)
+    return raised
 
 
-def is_raised(net: Network, layer: Layer) -> bool:
+def starts_floored_swish(net: Network, layer: Layer) -> bool:
     """Whether the layer's ReLU is only the first half of a swish with a floor."""
     return any(_has_title(net, reader, FLOOR_NAME) for reader in net.readers[layer.index])
 
 
-def as_the_model_pools(net: Network, layer: Layer) -> Layer:
-    """A pool whose input was padded beforehand, with that padding as its own. Else the layer."""
+def with_own_padding(net: Network, layer: Layer) -> Layer:
+    """Return a pool that follows added padding layers as the one pool that the model has.
+
+    Any other layer is returned as it is.
+    """
     feeder = layer.sources[0]
-    if (
-        layer.kind != "maxpool"
-        or feeder < 0
-        or not _has_title(net, net.layers[feeder], PADDING_NAME)
-    ):
+    if layer.kind != "maxpool" or feeder == IMAGE:
+        return layer
+    if not _has_title(net, net.layers[feeder], PADDING_NAME):
         return layer
     padder = net.layers[min(net.layers[feeder].sources)]  # the later one is the border
     padding = padder.shape[1] - padder.inputs[0][1]
@@ -57,22 +60,27 @@ def as_the_model_pools(net: Network, layer: Layer) -> Layer:
 
 
 def _floors(net: Network) -> Iterator[tuple[Layer, Node]]:
+    """Yield each layer that ends a floored swish, with the node that `export` wrote it from."""
     for layer in _titled(net, FLOOR_NAME):
-        source = _input_of(layer)
+        feeder = _stand_in_for_input(layer)
         if net.layers[layer.sources[0]].arrays:
-            yield layer, graph.affine(source, source.origin, 1.0, SWISH_FLOOR)
+            yield layer, graph.affine(feeder, feeder.origin, 1.0, SWISH_FLOOR)
 
 
 def _paddings(net: Network) -> Iterator[tuple[Layer, Node]]:
+    """Yield each convolution that pads for a pool, with the node that `export` wrote it from."""
     layers = _titled(net, PADDING_NAME)
     for start in range(0, len(layers), _PADDING_LAYERS):
-        own = layers[start : start + _PADDING_LAYERS]
-        source = _input_of(own[0])
-        end = padded(source, source.origin, padding=own[-1].shape[1] - source.shape[1])
-        yield from zip(own, (node for node in graph.in_order([end]) if node.params), strict=False)
+        of_one_pool = layers[start : start + _PADDING_LAYERS]
+        feeder = _stand_in_for_input(of_one_pool[0])
+        padding = of_one_pool[-1].shape[1] - feeder.shape[1]
+        end = padded(feeder, feeder.origin, padding=padding)
+        nodes = [node for node in graph.in_order([end]) if node.params]
+        yield from zip(of_one_pool, nodes, strict=False)
 
 
 def _titled(net: Network, name: str) -> list[Layer]:
+    """Return the convolutions whose comment calls them `name`."""
     convolutions = (layer for layer in net.weighted if layer.kind == "convolutional")
     return [layer for layer in convolutions if _has_title(net, layer, name)]
 
@@ -81,5 +89,6 @@ def _has_title(net: Network, layer: Layer, name: str) -> bool:
     return title(net, layer).startswith(f"{name} in ")
 
 
-def _input_of(layer: Layer) -> Node:
+def _stand_in_for_input(layer: Layer) -> Node:
+    """Make a node with the shape of this layer's input, for the writer's functions to build on."""
     return Node("image", [], layer.inputs[0], Op(layer.index, layer.kind))

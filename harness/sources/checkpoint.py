@@ -4,45 +4,58 @@ from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.mapping import Method, map_checkpoint
 from harness.checkpoint.units import Unit
 from harness.facts import Basis, Fact
+from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, per_filter
 from harness.sources.added_layers import added_params, with_floors
-from harness.sources.exported import heed_folding
+from harness.sources.exported import repeat_export_changes
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling, fills_first_layer
 from harness.sources.source import Source
 
-# Order and shape alone are no basis. The audit has to settle them.
+# Order and shape alone are no basis. The audit has to confirm them.
 _BASES = {Method.FILE: Basis.GIVEN, Method.COMMENTS: Basis.GIVEN, Method.INDICES: Basis.READ}
 
 
 def from_checkpoint(checkpoint: Checkpoint, net: Network, request: SourceRequest) -> Source:
+    """Map the checkpoint's tensors to the cfg's layers, and make those that it cannot hold."""
     params = {}
     if fills_first_layer(net, request):
         params[0] = Scaling.stated(request, net.shape[0]).as_layer()
     added = added_params(net)
     mapping = map_checkpoint(checkpoint, net, request.mapping, len(params), added)
     for index, unit in mapping.units.items():
-        shapes = net.layers[index].arrays
-        arrays = {name: checkpoint.array(key) for name, key in unit.keys.items()}
-        arrays = {name: a.reshape(shapes.get(name, a.shape)) for name, a in arrays.items()}
-        _fold_implicit(checkpoint, unit, arrays)
-        params[index] = Params(arrays, keys=unit.keys)
-    if added.keys() - params.keys():
-        params = with_floors(net, dict(sorted((params | added).items())))
+        params[index] = Params(_arrays(checkpoint, unit, net.layers[index]), keys=unit.keys)
+    if added.keys() - params.keys():  # a checkpoint that was made from the weights has them all
+        in_order = dict(sorted((params | added).items()))
+        params = with_floors(net, in_order)
+
     source = Source(net, params, checkpoint, movable=mapping.movable)
     source.notes += [*checkpoint.notes, f"Mapped {len(mapping.units)} layers by {mapping.method}."]
     if mapping.method in _BASES:
         source.claim(Fact.ORDER, _BASES[mapping.method], f"from {mapping.method}")
-    heed_folding(source, {index for index, unit in mapping.units.items() if unit.implicit})
+    with_implicit = {index for index, unit in mapping.units.items() if unit.implicit}
+    repeat_export_changes(source, with_implicit)
     return source
 
 
-def _fold_implicit(checkpoint: Checkpoint, unit: Unit, a: Arrays) -> None:
-    """YOLOv7's heads compute im · (W · (x + ia) + b)."""
-    values = {name: checkpoint.array(key).ravel() for name, key in unit.implicit.items()}
-    if "ia" in values:
-        a["bias"] = a["bias"] + a["kernel"].reshape(unit.shape[:2]) @ values["ia"]
-    if "im" in values:
-        a["bias"] = a["bias"] * values["im"]
-        a["kernel"] = a["kernel"] * per_filter(values["im"], a["kernel"])
+def _arrays(checkpoint: Checkpoint, unit: Unit, layer: Layer) -> Arrays:
+    """Read a unit's tensors, in the shapes that the layer has for them."""
+    arrays = {}
+    for name, key in unit.keys.items():
+        array = checkpoint.array(key)
+        arrays[name] = array.reshape(layer.arrays.get(name, array.shape))
+    return _with_implicit_folded(checkpoint, unit, arrays)
+
+
+def _with_implicit_folded(checkpoint: Checkpoint, unit: Unit, arrays: Arrays) -> Arrays:
+    """Fold YOLOv7's implicit tensors into W and b. Its heads compute im · (W · (x + ia) + b)."""
+    implicit = {name: checkpoint.array(key).ravel() for name, key in unit.implicit.items()}
+    folded = dict(arrays)
+    if "ia" in implicit:
+        matrix = folded["kernel"].reshape(unit.shape[:2])
+        folded["bias"] = folded["bias"] + matrix @ implicit["ia"]
+    if "im" in implicit:
+        folded["bias"] = folded["bias"] * implicit["im"]
+        folded["kernel"] = folded["kernel"] * per_filter(implicit["im"], folded["kernel"])
+    return folded

@@ -13,13 +13,14 @@ _WHY = "darknet multiplies that by the class output, which was never trained"
 
 
 def lone_class_heads(source: Source) -> list[Layer]:
-    """The heads with one class whose score is not yet a constant 1."""
+    """Return the heads with one class whose score is not yet a constant 1."""
     heads = []
     for head in source.net.heads:
         feeder = source.net.layers[head.sources[0]]
-        # A softmax over one class is 1 already.
         is_lone = head["classes"] == 1 and head.kind in ("yolo", "region")
-        if not is_lone or head.options.get("softmax") or "kernel" not in feeder.arrays:
+        if not is_lone or "kernel" not in feeder.arrays:
+            continue
+        if head.options.get("softmax"):  # over one class, that is 1 already
             continue
         if not is_always_sure(source.params[feeder.index], len(head["mask"])):
             heads.append(head)
@@ -27,7 +28,10 @@ def lone_class_heads(source: Source) -> list[Layer]:
 
 
 def fix_lone_class(source: Source, who: str) -> None:
-    """`who` ignores the class. The user's module stays as it is."""
+    """Make each lone class score a constant 1 in the source's own copy of the tensors.
+
+    `who` names, for the note, the model or the code base that ignores the class.
+    """
     heads = lone_class_heads(source)
     source.require_finite(source.net.layers[head.sources[0]] for head in heads)
     for head in heads:
@@ -41,7 +45,7 @@ def fix_lone_class(source: Source, who: str) -> None:
 
 
 def unrepaired_classes(source: Source, file: WeightsFile) -> Iterator[Difference]:
-    """Where a file from another converter keeps the class output that the model ignores."""
+    """Yield the layers in which another converter's file keeps the ignored class output."""
     for index, anchors_count in source.sure_classes.items():
         layer = source.net.layers[index]
         if file.holds(layer) and not is_always_sure(Params(file.arrays(layer)), anchors_count):

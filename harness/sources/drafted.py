@@ -1,4 +1,4 @@
-"""A module with no cfg: write one for it, and tie the two together."""
+"""A module with no cfg as a source. A cfg is drafted for it, and then matched like any other."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,10 +9,10 @@ from harness.formats.editing import title
 from harness.formats.layer import Shape, dims
 from harness.formats.network import Network
 from harness.formats.training import INFERENCE_TITLE
-from harness.sources.exported import with_record
+from harness.sources.exported import with_export_marks
 from harness.sources.input_shape import Size, input_shape
 from harness.sources.module import from_model, open_model, requested_checkpoint
-from harness.sources.read import weigh_evidence
+from harness.sources.read import examine_evidence
 from harness.sources.records.recorded_anchors import records_anchors
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
@@ -41,6 +41,7 @@ class Draft:
 
 
 def draft_source(request: SourceRequest, draft: Draft) -> Source:
+    """Open the user's module, and return it as a source whose network is a newly written cfg."""
     checkpoint = requested_checkpoint(request)
     opened = open_model(request, checkpoint)
     shape, notes = input_shape(opened.module, checkpoint, draft.size, draft.channels)
@@ -52,33 +53,38 @@ def draft_source(request: SourceRequest, draft: Draft) -> Source:
 def _drafted(
     draft: Draft, shape: Shape, checkpoint: Checkpoint | None, model: Model, request: SourceRequest
 ) -> Source:
+    """Trace the model, write its cfg, match the two, and examine the evidence."""
     traced = trace_or_offer_size(model, shape)
-    settled = find_ending(model, traced, draft.heads)
-    ending = settled.ending
-    if not (ending.heads or ending.is_raw) and checkpoint and records_anchors(checkpoint):
+    found = find_ending(model, traced, draft.heads)
+    ending = found.ending
+    is_plain_output = not (ending.heads or ending.is_raw)
+    if is_plain_output and checkpoint and records_anchors(checkpoint):
         raise BadInput(
             f"{checkpoint.path} records anchors, so this is a detector, and the model does not say "
             "which they are. Pass them in pixels as --anchors."
         )
 
-    def bound(written: Written) -> Source:
+    def matched(written: Written) -> Source:
         net = with_cfg_settings(written.net, model.module)
-        return from_model(model, checkpoint, net, traced, settled.evidence)
+        return from_model(model, checkpoint, net, traced, found.evidence)
 
     written = write_for(draft.target, traced, ending, draft.file, draft.for_training)
-    source = bound(written)
+    source = matched(written)
+    # Which layers need a floor shows only by running the first draft.
     if needs_workarounds(draft.target) and (floored := endangered_swishes(source, request.images)):
-        source = bound(write_cfg(traced, ending, written.style.with_floors(floored), draft.file))
+        style = written.style.with_floors(floored)
+        source = matched(write_cfg(traced, ending, style, draft.file))
     source.drafted = True
-    source.notes += settled.notes + _notes(source.net, ending)
-    for claim in settled.claims:
+    source.notes += found.notes + _notes(source.net, ending)
+    for claim in found.claims:
         source.claim(claim.fact, claim.basis, claim.detail)
-    weigh_evidence(source, request)
-    source.net = with_record(source, request)
+    examine_evidence(source, request)
+    source.net = with_export_marks(source, request)
     return source
 
 
 def _notes(net: Network, ending: Ending) -> list[str]:
+    """Tell the user what the cfg outputs, unless that is darknet's heads or one plain tensor."""
     if ending.title == INFERENCE_TITLE:
         return ["The cfg decodes the boxes in layers of its own, so it is for inference only."]
     if ending.heads or (len(net.outputs) == 1 and not ending.is_raw):

@@ -1,6 +1,6 @@
-"""What `export` did to a model's tensors, which a checkpoint of that model does not show.
+"""Record in a cfg's comments what `export` did to a model's tensors, and read that back.
 
-The cfg's comments record it, so that converting a later checkpoint cannot silently lose it.
+A checkpoint of the model does not show it, so converting a later one would silently lose it.
 """
 
 from harness.causes import Cause, Difference
@@ -13,27 +13,35 @@ from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
+# The marks, as they stand in the comment above a layer. Exported cfgs depend on these words.
 _FOLDED = "more is folded into it"
 _CLASS_IGNORED = "the model ignores its class"
 _WRITTEN_WITH = "written with "
 
 
-def with_record(source: Source, request: SourceRequest) -> Network:
+def with_export_marks(source: Source, request: SourceRequest) -> Network:
+    """Return the drafted network, with a mark on each layer whose tensors the export changed."""
     assert source.binding
-    found: dict[int, list[str]] = {index: [] for index, own in source.params.items() if own.keys}
-    for index, own in found.items():
+    by_layer: dict[int, list[str]] = {}
+    for index, params in source.params.items():
+        if not params.keys:  # a layer that we added
+            continue
+        by_layer[index] = []
         if source.binding.nodes[index].altered:
-            own.append(_FOLDED)
+            by_layer[index].append(_FOLDED)
         if index in source.sure_classes:
-            own.append(_CLASS_IGNORED)
-    if found and (options := _input_options(source, request)):
-        found[min(found)].append(_WRITTEN_WITH + options)
-    return with_marks(source.net, found)
+            by_layer[index].append(_CLASS_IGNORED)
+    if by_layer and (options := _input_options(source, request)):
+        first_layer = min(by_layer)
+        by_layer[first_layer].append(_WRITTEN_WITH + options)
+    return with_marks(source.net, by_layer)
 
 
-def heed_input_options(source: Source, request: SourceRequest) -> None:
+def input_option_differences(source: Source, request: SourceRequest) -> list[Difference]:
+    """Compare this run's --mean, --std and --bgr with those that the cfg was exported with."""
     stated = _input_options(source, request)
-    for layer in _the_models_layers(source):
+    differences = []
+    for layer in _layers_under_exported_keys(source):
         recorded = _recorded_options(source.net, layer)
         if recorded and recorded != stated and not request.trust_cfg:
             message = (
@@ -41,13 +49,18 @@ def heed_input_options(source: Source, request: SourceRequest) -> None:
                 f"this run has {stated or 'none of those'}."
             )
             fix = f"Pass {recorded}. If the model's input has changed since, export it again."
-            source.differences.append(Difference(Cause.NORMALISATION, layer.index, message, fix))
+            differences.append(Difference(Cause.NORMALISATION, layer.index, message, fix))
+    return differences
 
 
-def heed_folding(source: Source, with_implicit: set[int]) -> None:
-    """Without a module, only the input options and a checkpoint's implicit tensors are folded."""
+def repeat_export_changes(source: Source, with_implicit: set[int]) -> None:
+    """Change a checkpoint's tensors as the marks say, or refuse if that needs the module.
+
+    Without a module, only the input options and YOLOv7's implicit tensors can be folded in.
+    `with_implicit` holds the layers that had such tensors.
+    """
     net = source.net
-    for layer in _the_models_layers(source):
+    for layer in _layers_under_exported_keys(source):
         is_redone = layer.index in with_implicit or _recorded_options(net, layer)
         if _FOLDED in marks(net, layer) and not is_redone:
             raise BadInput(
@@ -58,8 +71,11 @@ def heed_folding(source: Source, with_implicit: set[int]) -> None:
         fix_lone_class(source, "the model that this cfg was exported from")
 
 
-def _the_models_layers(source: Source) -> list[Layer]:
-    """Tensors under other keys were made from the exported weights, and hold it all."""
+def _layers_under_exported_keys(source: Source) -> list[Layer]:
+    """Return the layers whose tensors come from the module that their comment names.
+
+    Tensors under other keys were made from the exported weights, so they hold every change.
+    """
     found = []
     for layer in source.net.weighted:
         module = source.params[layer.index].key.rpartition(".")[0]
@@ -70,15 +86,20 @@ def _the_models_layers(source: Source) -> list[Layer]:
 
 
 def _recorded_options(net: Network, layer: Layer) -> str:
-    found = (mark for mark in marks(net, layer) if mark.startswith(_WRITTEN_WITH))
-    return next(found, "").removeprefix(_WRITTEN_WITH)
+    """Return the input options that this layer's comment records, or an empty string."""
+    for mark in marks(net, layer):
+        if mark.startswith(_WRITTEN_WITH):
+            return mark.removeprefix(_WRITTEN_WITH)
+    return ""
 
 
 def _input_options(source: Source, request: SourceRequest) -> str:
-    """In one spelling, whichever the user had."""
+    """Return --mean, --std and --bgr in a standard form, so that equal values give equal text."""
     stated = Scaling.stated(request, source.net.shape[0])
     options = []
     for name, values, neutral in (("--mean", stated.mean, 0), ("--std", stated.std, 1)):
         if (values != neutral).any():
             options.append(f"{name} {','.join(f'{value:.6g}' for value in values)}")
-    return " ".join([*options, "--bgr"] if request.bgr else options)
+    if request.bgr:
+        options.append("--bgr")
+    return " ".join(options)

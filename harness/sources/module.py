@@ -14,7 +14,7 @@ from harness.facts import Basis, Fact
 from harness.formats.layer import Shape
 from harness.formats.network import Network
 from harness.sources.class_repair import fix_lone_class
-from harness.sources.rebuilt import rebuilt_module, require_running, with_own_scaling
+from harness.sources.rebuilt import read_with_recorded_scaling, rebuilt_module, require_running
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.recording.model import Model, batch_norms, open_module
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from harness.tracing.heads.evidence import BoxEvidence
     from harness.tracing.matching.bind import Binding
     from harness.tracing.recording.record import Trace
+
+_MOST_LISTED_LAYERS = 20
 
 
 @dataclass(frozen=True)
@@ -40,20 +42,23 @@ class OpenModule:
         read: Callable[[Model, SourceRequest], Source],
         has_fallback: bool = False,
     ) -> Source:
-        """Hand `read` the model, with the input scaling that applies to it.
+        """Call `read` on the model, with the input scaling that applies to it.
 
-        With `has_fallback`, a rebuilt model that does not run raises CannotRebuild.
+        `has_fallback` says that the caller can do without the model's code. A rebuilt model that
+        does not run then raises CannotRebuild.
         """
 
-        def read_as(wanted: SourceRequest) -> Source:
+        def read_with(wanted: SourceRequest) -> Source:
             return read(Model(self.module, wanted.mean, wanted.std, bool(wanted.bgr)), wanted)
 
         if self.checkpoint and request.model is None:
             require_running(self.module, self.checkpoint, shape, has_fallback)
-            source = with_own_scaling(read_as, request, self.module, self.checkpoint, shape[0])
+            source = read_with_recorded_scaling(
+                read_with, request, self.module, self.checkpoint, shape[0]
+            )
         else:
-            source = read_as(request)
-        source.notes[:0] = self.notes
+            source = read_with(request)
+        source.notes = [*self.notes, *source.notes]
         return source
 
 
@@ -62,6 +67,7 @@ def requested_checkpoint(request: SourceRequest) -> Checkpoint | None:
 
 
 def open_model(request: SourceRequest, checkpoint: Checkpoint | None) -> OpenModule:
+    """Build the module that --model names, or else rebuild the checkpoint's pickled model."""
     notes: tuple[str, ...] = ()
     if request.model is not None:
         module = open_module(request.model, checkpoint)
@@ -76,7 +82,7 @@ def open_model(request: SourceRequest, checkpoint: Checkpoint | None) -> OpenMod
 
 
 def _with_eps(module: nn.Module, eps: float) -> nn.Module:
-    """So that both sides compute with --bn-eps. The user's own module stays as it is."""
+    """Return the module with --bn-eps in its batch norms, as a copy if that changes any."""
     if all(norm.eps == eps for norm in batch_norms(module)):
         return module
     module = copy.deepcopy(module)
@@ -92,7 +98,10 @@ def from_model(
     traced: "Trace | None" = None,
     evidence: "BoxEvidence | None" = None,
 ) -> Source:
-    """`traced` and `evidence` save finding them again, for a caller that has them."""
+    """Match the model's graph to the cfg, and take each layer's tensors from it.
+
+    A caller that already has `traced` and `evidence` passes them, to save finding them again.
+    """
     from harness.tracing.matching.bind import bind
 
     binding = bind(model, net, traced, evidence)
@@ -111,10 +120,12 @@ def from_model(
 
 
 def _notes(binding: "Binding") -> list[str]:
+    """Tell the user where the files will work otherwise than the model, with no fault."""
     notes = []
     if binding.reversed:
+        layers = listed(binding.reversed, _MOST_LISTED_LAYERS)
         notes.append(
-            f"The model concatenates in another order than layers {listed(binding.reversed, 20)}. "
+            f"The model concatenates in another order than layers {layers}. "
             "The kernels that read them are permuted to match."
         )
     if binding.decoder and binding.decoder.best_class_only:

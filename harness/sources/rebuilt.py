@@ -1,4 +1,4 @@
-"""A checkpoint's own pickled model as the module, where no --model is given."""
+"""Use a checkpoint's own pickled model as the module, where no --model is given."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,14 +19,14 @@ from harness.files import StrPath
 from harness.formats.layer import Shape, dims
 from harness.sources.input_shape import RGB
 from harness.sources.pretraining import require_current_record
-from harness.sources.records.recorded_scaling import scaling_in
+from harness.sources.records.recorded_scaling import RecordedScaling, scaling_in
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.recording.model import Model, users_code, whole_modules
 
 
 def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.Module, str]:
-    """The module, and a note that says which code it runs on."""
+    """Return the pickled model as a module, and a note that says which code it runs on."""
     if not checkpoint.has_pickled_model:
         instead = " in place of --code" if folder is not None else ""
         raise CannotRebuild(
@@ -47,7 +47,10 @@ def rebuilt_module(checkpoint: Checkpoint, folder: StrPath | None) -> tuple[nn.M
 def require_running(
     module: nn.Module, checkpoint: Checkpoint, shape: Shape, has_fallback: bool
 ) -> None:
-    """Only a run shows whether `forward` needs something that the file does not supply."""
+    """Raise CannotRebuild if the module does not run, or leaves some of its weights unused.
+
+    Only a run shows whether `forward` needs something that the file does not supply.
+    """
     try:
         unused = unknown_unused_parts(module, lambda: Model(module)(torch.zeros(1, *shape)))
     except CannotRebuild:
@@ -72,36 +75,43 @@ def require_running(
         )
 
 
-def with_own_scaling(
+def read_with_recorded_scaling(
     read: Callable[[SourceRequest], Source],
     request: SourceRequest,
     module: nn.Module,
     checkpoint: Checkpoint,
     channels: int,
 ) -> Source:
-    """Read the source with the mean and deviation that it records, if the user states none."""
+    """Call `read` with the mean and deviation that the model records, if the user states none.
+
+    Training the model further on other input leaves the record as it was. So where the evidence
+    is against the record, the source is read without it.
+    """
     if request.mean or request.std:
         return read(request)
     holders: list[object] = [*whole_modules(module), checkpoint.modules[""]]
     record = scaling_in(holders, channels) or scaling_in(holders, RGB)
     if not record or not record.rescales:
         return read(request)
-    if not request.trust_cfg:
-        if len(record.mean) != channels:  # timm keeps the record when it changes the channels
-            raise BadInput(
-                f"{checkpoint.path}: {record} do not fit an input of {channels} channel(s). Pass "
-                "what training did as --mean and --std, or --trust-cfg for plain 0..1."
-            )
-        source = read(replace(request, mean=record.mean, std=record.std))
-        if all(difference.cause != Cause.NORMALISATION for difference in source.differences):
-            # A user's cfg that differs is refused anyway, and its layers may not be the model's.
-            if source.drafted or not source.differences:
-                require_current_record(source, record, str(checkpoint.path))
-            detail = f"{'BGR' if request.bgr else 'RGB'} with {record}"
-            source.claim(Fact.INPUT_SCALING, Basis.READ, detail)
-            return source
-    # Training it further on other input leaves the record as it was.
-    source = read(request)
-    why = "--trust-cfg overrides" if request.trust_cfg else "the cfg or the statistics contradict"
+    if request.trust_cfg:
+        return _noting_unused(read(request), record, "--trust-cfg overrides")
+    if len(record.mean) != channels:  # timm keeps the record when it changes the channels
+        raise BadInput(
+            f"{checkpoint.path}: {record} do not fit an input of {channels} channel(s). Pass "
+            "what training did as --mean and --std, or --trust-cfg for plain 0..1."
+        )
+
+    source = read(replace(request, mean=record.mean, std=record.std))
+    if any(difference.cause == Cause.NORMALISATION for difference in source.differences):
+        return _noting_unused(read(request), record, "the cfg or the statistics contradict")
+    # A user's cfg that differs is refused anyway, and its layers may not be the model's.
+    if source.drafted or not source.differences:
+        require_current_record(source, record, str(checkpoint.path))
+    colour_order = "BGR" if request.bgr else "RGB"
+    source.claim(Fact.INPUT_SCALING, Basis.READ, f"{colour_order} with {record}")
+    return source
+
+
+def _noting_unused(source: Source, record: RecordedScaling, why: str) -> Source:
     source.notes.append(f"Did not apply {record}, which {why}.")
     return source

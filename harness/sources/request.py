@@ -16,7 +16,7 @@ class SourceRequest:
     checkpoint: StrPath | None = None
     model: "ModelSource | None" = None
     code: StrPath | None = None  # the folder that a pickled model's classes are in
-    entry: str | None = None
+    entry: str | None = None  # which of the checkpoint's models to take, such as "ema"
     mapping: StrPath | None = None
     bn_eps: float | None = None
     trust_cfg: bool = False
@@ -44,7 +44,7 @@ class SourceRequest:
         return self.model is not None or self.code is not None
 
     def refuse_options(self, reason: str) -> None:
-        """For a run that has neither a checkpoint nor a model for them to describe."""
+        """Refuse the options that describe a checkpoint or a model, in a run that has neither."""
         inapplicable(
             reason,
             mapping=self.mapping,

@@ -1,4 +1,4 @@
-"""What training did to its images, as the user states it, and how darknet comes to do the same."""
+"""The input scaling that the user states, and how it is built into darknet's layers."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -23,6 +23,7 @@ class Scaling:
 
     @classmethod
     def stated(cls, request: SourceRequest, channels: int) -> Self:
+        """Read --mean and --std, with one value for each channel."""
         mean = _per_channel("--mean", request.mean or (0.0,), channels)
         std = _per_channel("--std", request.std or (1.0,), channels)
         if not std.all():
@@ -38,7 +39,7 @@ class Scaling:
         return scaled.astype(np.float32)
 
     def as_layer(self) -> Params:
-        """The mean and the deviation as a depthwise 1×1 convolution."""
+        """Return the arrays of a depthwise 1×1 convolution that applies this scaling."""
         gain = 1 / self.std.astype(np.float32)  # rounded as when a model is traced
         bias = -self.mean.astype(np.float32) * gain
         return Params({"kernel": gain.reshape(-1, 1, 1, 1), "bias": bias})
@@ -55,27 +56,28 @@ def fills_first_layer(net: Network, request: SourceRequest) -> bool:
     return bool(request.mean or request.std) and has_scaling_layer(net)
 
 
-def take_colour_order(source: Source, request: SourceRequest) -> Scaling:
-    """Fold --bgr into a checkpoint's first kernel. Returns the scaling that the layers still lack.
+def missing_scaling(source: Source, request: SourceRequest) -> Scaling:
+    """Return the part of the stated scaling that the source's layers do not apply yet."""
+    channels = source.net.shape[0]
+    stated = Scaling.stated(request, channels)  # which also refuses bad values
+    if source.binding or fills_first_layer(source.net, request):  # a traced graph includes it
+        return Scaling.stated(SourceRequest(), channels)
+    return stated
 
-    A module's graph already holds all the options.
-    """
-    stated = Scaling.stated(request, source.net.shape[0])
-    nothing = Scaling.stated(SourceRequest(), source.net.shape[0])
-    if source.binding:
-        return nothing
-    in_the_cfg = fills_first_layer(source.net, request)
-    if request.bgr:
-        index = 1 if in_the_cfg else 0
-        source.net.layers[index].require(
-            _is_sole_reader(source.net, index),
-            "",
-            "--bgr needs a convolution without groups here, to fold into. Pass --model.",
-        )
-        params = source.params[index]
-        kernel = np.ascontiguousarray(params.arrays["kernel"][:, ::-1])
-        source.params[index] = replace(params, arrays=params.arrays | {"kernel": kernel})
-    return nothing if in_the_cfg else stated
+
+def fold_colour_order(source: Source, request: SourceRequest) -> None:
+    """Fold --bgr into a checkpoint's first kernel. A module's traced graph already includes it."""
+    if source.binding or not request.bgr:
+        return
+    index = 1 if fills_first_layer(source.net, request) else 0
+    source.net.layers[index].require(
+        _is_sole_reader(source.net, index),
+        "",
+        "--bgr needs a convolution without groups here, to fold into. Pass --model.",
+    )
+    params = source.params[index]
+    kernel = np.ascontiguousarray(params.arrays["kernel"][:, ::-1])
+    source.params[index] = replace(params, arrays=params.arrays | {"kernel": kernel})
 
 
 def _is_sole_reader(net: Network, index: int) -> bool:
@@ -86,13 +88,14 @@ def _is_sole_reader(net: Network, index: int) -> bool:
     return plain and not shared and len(net.readers[index - 1]) == 1
 
 
-def take_scaling(source: Source, scaling: Scaling, may_add_layers: bool) -> None:
+def build_in_scaling(source: Source, scaling: Scaling, may_add_layers: bool) -> None:
     """Make the network take 0..1: by its first kernel where that is exact, or by a new layer."""
     if not scaling.rescales:
         return
     first = source.net.layers[0]
     # The model pads with zeros after it has taken off the mean, which no kernel can imitate.
-    if _is_sole_reader(source.net, 0) and not (scaling.mean.any() and first["padding"]):
+    can_fold = _is_sole_reader(source.net, 0) and not (scaling.mean.any() and first["padding"])
+    if can_fold:
         source.params[0] = _folded(source.params[0], scaling)
     elif not may_add_layers:
         message = (
@@ -101,15 +104,21 @@ def take_scaling(source: Source, scaling: Scaling, may_add_layers: bool) -> None
         )
         fix = "Run `convert` with the same options, and use the cfg that it writes."
         source.differences.append(Difference(Cause.NORMALISATION, 0, message, fix))
-    elif not source.differences:  # or nothing is written, and they must point into the user's cfg
-        source.net = with_scaling_layer(source.net)
-        shifted = {index + 1: params for index, params in source.params.items()}
-        source.params = {0: scaling.as_layer()} | shifted
-        source.movable = [index + 1 for index in source.movable]
-        source.sure_classes = {index + 1: count for index, count in source.sure_classes.items()}
+    elif not source.differences:  # differences have to keep the layer numbers of the user's cfg
+        _insert_scaling_layer(source, scaling)
+
+
+def _insert_scaling_layer(source: Source, scaling: Scaling) -> None:
+    """Add a first layer that applies the scaling, and renumber all that refers to the others."""
+    source.net = with_scaling_layer(source.net)
+    shifted = {index + 1: params for index, params in source.params.items()}
+    source.params = {0: scaling.as_layer()} | shifted
+    source.movable = [index + 1 for index in source.movable]
+    source.sure_classes = {index + 1: count for index, count in source.sure_classes.items()}
 
 
 def _folded(params: Params, scaling: Scaling) -> Params:
+    """Return a convolution that gives on plain images what this one gives on scaled ones."""
     kernel = params.arrays["kernel"] / scaling.std[:, None, None]
     arrays = params.arrays | {"kernel": kernel.astype(np.float32)}
     if scaling.mean.any():

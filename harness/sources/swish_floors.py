@@ -1,4 +1,8 @@
-"""Which swish layers an export gives a floor, so that no image takes them to NaN."""
+"""Choose the swish layers that an export gives a floor.
+
+Some stock builds compute NaN for the swish of a very negative number. A floor clamps the input from
+below, and costs a layer, so only the layers that come near that limit get one.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.checkpoint.audit import photograph_batch
 from harness.forks.builds import LARGEST_EXPONENT
 from harness.formats.layer import Layer, Shape
 from harness.formats.network import smaller
-from harness.images import STRETCH, find_images, fit, to_input
+from harness.images import STRETCH, fit, to_input
 from harness.reference.module import Darknet
 from harness.sources.source import Source
 from harness.tracing.writing.workarounds import swish_layers
@@ -23,8 +28,8 @@ _NOISE_GRAINS = (1, 2, 4)  # in pixels
 
 @torch.no_grad()
 def endangered_swishes(source: Source, images: Sequence[Path]) -> frozenset[int]:
-    """Positions among `swish_layers`. A floor costs a layer, so safe layers get none."""
-    positions = {layer.index: n for n, layer in enumerate(swish_layers(source.net))}
+    """Return the positions, among `swish_layers`, of the layers that need a floor."""
+    positions = {layer.index: position for position, layer in enumerate(swish_layers(source.net))}
     if not positions:
         return frozenset()
     found = set()
@@ -36,13 +41,16 @@ def endangered_swishes(source: Source, images: Sequence[Path]) -> frozenset[int]
     net = smaller(source.net)
     module = Darknet(net, source.params)
     for image in _trial_images(net.shape, images):
-        for _ in module.outputs(torch.from_numpy(image), observe):
+        for _ in module.outputs(torch.from_numpy(image), observe):  # which runs each layer
             pass
     return frozenset(found)
 
 
-def _trial_images(shape: Shape, users: Sequence[Path]) -> Iterator[np.ndarray]:
-    for path in [*find_images([]), *users]:
+def _trial_images(shape: Shape, own_images: Sequence[Path]) -> Iterator[np.ndarray]:
+    """Yield the shipped photographs, the user's images and noise, each as a batch of one."""
+    for photograph in photograph_batch(shape):
+        yield photograph[None].copy()  # the batch is shared with the audit
+    for path in own_images:
         pixels, _ = fit(path, shape, STRETCH)
         yield to_input(pixels)
     generator = np.random.default_rng(0)

@@ -9,7 +9,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.tracing.recording.model import batch_norms, open_module
 
-_OTHER_SEED = 1
+_OTHER_SEED = 1  # any but the one that `open_module` takes by default
 
 
 def refuse_untrained(source: Source, request: SourceRequest) -> None:
@@ -21,7 +21,7 @@ def refuse_untrained(source: Source, request: SourceRequest) -> None:
 
 
 def untrained_reason(source: Source) -> str:
-    """What the module shows by itself."""
+    """Say why a module's batch norms show it to be untrained, or return an empty string."""
     if source.checkpoint or not source.binding:
         return ""
     norms = batch_norms(source.binding.model.module)
@@ -31,13 +31,17 @@ def untrained_reason(source: Source) -> str:
 
 
 def _is_fresh(norm: nn.Module) -> bool:
+    """Whether a batch norm still has the statistics and the bias that it was created with."""
     state = norm.state_dict()
     shifts = [state[name] for name in ("running_mean", "bias") if name in state]
     return bool((state["running_var"] == 1).all()) and not any(shift.any() for shift in shifts)
 
 
 def _drawn_at_random(source: Source, request: SourceRequest) -> str:
-    """A factory that loads its own weights gives the same ones under any seed."""
+    """Say which tensors the factory draws at random, or return an empty string.
+
+    A factory that loads its own weights gives the same ones under any seed.
+    """
     if source.checkpoint or not source.binding:
         return ""
     if request.model is None or isinstance(request.model, nn.Module):

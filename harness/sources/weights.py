@@ -19,15 +19,20 @@ from harness.sources.statistics.order import weigh_order
 from harness.sources.statistics.weigh import weigh_heads
 
 
-def _from_hwio(a: Arrays) -> Arrays:
-    if "kernel" not in a or a["kernel"].ndim != 4:
-        return a
-    n, c, h, w = a["kernel"].shape
-    return a | {"kernel": a["kernel"].reshape(h, w, c, n).transpose(3, 2, 0, 1).copy()}
+def _from_hwio(arrays: Arrays) -> Arrays:
+    """Read a kernel as TensorFlow stores it: by height, width, input and output."""
+    if "kernel" not in arrays or arrays["kernel"].ndim != 4:
+        return arrays
+    filters, channels, height, width = arrays["kernel"].shape
+    as_stored = arrays["kernel"].reshape(height, width, channels, filters)
+    return arrays | {"kernel": as_stored.transpose(3, 2, 0, 1).copy()}
 
 
-def _gamma_first(a: Arrays) -> Arrays:
-    return a | {"gamma": a["beta"], "beta": a["gamma"]} if "gamma" in a else a
+def _gamma_first(arrays: Arrays) -> Arrays:
+    """Read a batch norm in PyTorch's order, with gamma before beta."""
+    if "gamma" not in arrays:
+        return arrays
+    return arrays | {"gamma": arrays["beta"], "beta": arrays["gamma"]}
 
 
 # Mistakes that spoil every layer, which would otherwise look like untrained weights.
@@ -40,6 +45,7 @@ _READINGS = (
 def from_weights(
     file: WeightsFile, net: Network, images: Sequence[Path], trust_cfg: bool = False
 ) -> Source:
+    """Read the file as the cfg says, and look in its statistics for a converter's mistakes."""
     if fault := misfit(file, net) or unusable(file, net):
         return Source(net, {}, differences=[fault])
     source = Source(net, read_params(file, net))
@@ -48,25 +54,26 @@ def from_weights(
         "runs it as the cfg says, and not that it equals any trained model."
     )
     source.claim(Fact.ORDER, Basis.GIVEN, "as the .weights file has it")
-    found = audit(net, source.params, images)
-    misfits = found.bench and found.state in (State.WRONG, State.CANNOT_TELL)
-    if misfits and (fault := _misreading(file, source, images)):
+    audited = audit(net, source.params, images)
+    is_unconfirmed = audited.bench and audited.state in (State.WRONG, State.CANNOT_TELL)
+    if is_unconfirmed and (fault := _misreading(file, source, images)):
         source.audit = State.WRONG
         source.differences.append(fault)
         return source
     request = SourceRequest(trust_cfg=trust_cfg, images=tuple(images))
-    weigh_order(source, request, found)
+    weigh_order(source, request, audited)
     if source.audit == State.WRONG:
         return source
     scaling = Scaling.stated(request, net.shape[0])
     weigh_input_range(source, request, scaling, may_ask=False)
-    if found.bench and source.audit == State.CONFIRMED and not trust_cfg:
-        source.differences += untrained_heads(net, found.bench, str(file.path))
-    weigh_heads(source, request, found.bench, scaling)
+    if audited.bench and source.audit == State.CONFIRMED and not trust_cfg:
+        source.differences += untrained_heads(net, audited.bench, str(file.path))
+    weigh_heads(source, request, audited.bench, scaling)
     return source
 
 
 def _misreading(file: WeightsFile, source: Source, images: Sequence[Path]) -> Difference | None:
+    """Return the mistake whose undoing makes the batch-norm statistics fit, if there is one."""
     for cause, how, undo in _READINGS:
         other = {index: Params(undo(params.arrays)) for index, params in source.params.items()}
         if audit(source.net, other, images).state == State.CONFIRMED:

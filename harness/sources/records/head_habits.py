@@ -1,4 +1,4 @@
-"""Where a code base makes boxes otherwise than the cfg says."""
+"""Find where a code base makes boxes otherwise than the cfg says."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -14,6 +14,8 @@ from harness.formats.network import Network
 from harness.sources.records.code_bases import CodeBase
 from harness.sources.source import Source
 
+_ANCHOR_DECIMALS = 4  # in a message
+
 
 def yolo_heads(net: Network) -> list[Layer]:
     return [head for head in net.heads if head.kind == "yolo"]
@@ -23,37 +25,56 @@ def coarsest_first(heads: list[Layer]) -> list[Layer]:
     return sorted(heads, key=lambda head: head.shape[2])
 
 
+def mean_area(sizes: np.ndarray) -> float:
+    """Return the mean area of anchors that are given as rows of width and height."""
+    return float(sizes.prod(1).mean())
+
+
 def finer_head_with_larger_anchors(heads: list[Layer]) -> Layer | None:
-    """Detectors give their largest anchors to the coarsest grid, so this shows swapped masks."""
+    """Return a head that has larger anchors than a coarser one, which suggests swapped masks.
+
+    Detectors give their largest anchors to the coarsest grid.
+    """
     for coarse, fine in itertools.pairwise(coarsest_first(heads)):
-        is_larger = anchors(fine).prod(1).mean() > anchors(coarse).prod(1).mean()
+        is_larger = mean_area(anchors(fine)) > mean_area(anchors(coarse))
         if is_larger and fine.shape[2] > coarse.shape[2]:
             return fine
     return None
 
 
 def anchor_options(heads: list[Layer], wanted: Mapping[int, np.ndarray]) -> str:
-    """The options of `export` that give these heads, by index, these anchors."""
+    """Return the options of `export` that give these heads, by index, these anchors."""
     tables = [wanted.get(head.index, anchors(head)) for head in heads]
     numbers = itertools.count()
     masks = [[next(numbers) for _ in table] for table in tables]
-    values = np.vstack(tables).astype(float).round(4).ravel().tolist()
-    return f"--anchors {spell(values)} --masks {'/'.join(map(spell, masks))}"
+    return f"--anchors {anchors_text(np.vstack(tables))} --masks {'/'.join(map(spell, masks))}"
+
+
+def anchors_text(sizes: np.ndarray) -> str:
+    """Write anchors as a cfg lists them."""
+    return spell(sizes.astype(float).round(_ANCHOR_DECIMALS).ravel().tolist())
 
 
 def head_habits(source: Source, base: CodeBase, who: str) -> Iterator[Difference]:
-    """`who` is how the messages name the code base."""
+    """Yield where the code base's decoding, anchors or masks are not the cfg's.
+
+    `who` is how the messages name the code base.
+    """
     heads = yolo_heads(source.net)
     for head in heads:
-        yield from _decoding(source, head, base, who)
+        yield from _other_decoding(source, head, base, who)
     counts = [len(head["mask"]) for head in coarsest_first(heads)]
-    if heads and counts == [len(mask) for mask in base.masks]:  # else its code was changed
-        in_order = zip(coarsest_first(heads), base.masks, strict=True)
-        masks = {head.index: mask for head, mask in in_order}
-        yield from (_fixed_anchors if base.anchors else _masks)(source, masks, base, who)
+    if not heads or counts != [len(mask) for mask in base.masks]:
+        return  # it has no fixed masks, or its code was changed
+    in_order = zip(coarsest_first(heads), base.masks, strict=True)
+    masks = {head.index: mask for head, mask in in_order}
+    if base.anchors:
+        yield from _other_anchors(source, masks, base, who)
+    else:
+        yield from _other_masks(source, masks, who)
 
 
-def _decoding(source: Source, head: Layer, base: CodeBase, who: str) -> Iterator[Difference]:
+def _other_decoding(source: Source, head: Layer, base: CodeBase, who: str) -> Iterator[Difference]:
     wanted = Decoding.of(source.net, head)
     if base.v5 is not None:
         wanted = replace(wanted, v5=base.v5)
@@ -67,9 +88,10 @@ def _decoding(source: Source, head: Layer, base: CodeBase, who: str) -> Iterator
             yield difference
 
 
-def _fixed_anchors(
+def _other_anchors(
     source: Source, masks: dict[int, tuple[int, ...]], base: CodeBase, who: str
 ) -> Iterator[Difference]:
+    """Yield the heads whose anchors are not those that are fixed in the code base."""
     heads = yolo_heads(source.net)
     table = np.reshape(base.anchors, (-1, 2))
     wanted = {index: table[list(mask)] for index, mask in masks.items()}
@@ -83,9 +105,10 @@ def _fixed_anchors(
         yield Difference(Cause.ANCHORS, head.index, message, fix)
 
 
-def _masks(
-    source: Source, masks: dict[int, tuple[int, ...]], base: CodeBase, who: str
+def _other_masks(
+    source: Source, masks: dict[int, tuple[int, ...]], who: str
 ) -> Iterator[Difference]:
+    """Yield the heads whose mask is not the one that is fixed in the code base."""
     heads = yolo_heads(source.net)
     if _picks_as_masks_would(heads, masks):
         return
@@ -104,7 +127,7 @@ def _masks(
 
 
 def _picks_as_masks_would(heads: list[Layer], masks: dict[int, tuple[int, ...]]) -> bool:
-    """A cfg may list the anchors in another way, and still give each head the same ones."""
+    """Whether the cfg only lists the anchors in another way, and gives each head the same ones."""
     table: dict[int, tuple[float, ...]] = {}
     for head in heads:
         for number, anchor in zip(masks[head.index], map(tuple, anchors(head)), strict=True):

@@ -1,4 +1,4 @@
-"""The class output of a one-class model, which some code bases neither train nor use."""
+"""Tell whether a one-class model ignored its class output, as some code bases do."""
 
 import math
 
@@ -9,7 +9,7 @@ from harness.formats.ignored_class import class_filters
 from harness.formats.layer import Layer
 from harness.formats.params import Params
 from harness.sources.class_repair import fix_lone_class, lone_class_heads
-from harness.sources.records.code_bases import CodeBase, LoneClass, names
+from harness.sources.records.code_bases import CodeBase, LoneClass, joined_names
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
@@ -22,29 +22,39 @@ _HALF_PRECISION = 1.001  # by which rounding may enlarge a weight
 
 
 def settle_lone_class(source: Source, bases: list[CodeBase], request: SourceRequest) -> None:
-    """A module that multiplies its scores out has already shown what it does."""
+    """Fix a lone class score at 1, if the code base that trained the model ignores it.
+
+    A module that combines objectness and class itself has already shown what it does.
+    """
     ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
     decoder = source.binding.decoder if source.binding else None
     if not ignoring or (decoder and not decoder.scores.are_apart):
         return
     heads = lone_class_heads(source)
-    if heads and _was_ignored(source, heads, bases, request):
-        fix_lone_class(source, names(ignoring))
+    if heads and _was_ignored(source, heads, bases, ignoring, request):
+        fix_lone_class(source, joined_names(ignoring))
         if decoder:
             decoder.scores = decoder.scores.without_class()
 
 
 def _was_ignored(
-    source: Source, heads: list[Layer], bases: list[CodeBase], request: SourceRequest
+    source: Source,
+    heads: list[Layer],
+    bases: list[CodeBase],
+    ignoring: list[CodeBase],
+    request: SourceRequest,
 ) -> bool:
-    ignoring = [base for base in bases if base.lone_class is LoneClass.IGNORED]
+    """Whether one of `ignoring`, and no other of `bases`, trained the model.
+
+    Raises BadInput where only the user can tell.
+    """
     if ignoring == bases:
         return True
     filters = [_class_filters(source.params[head.sources[0]], head) for head in heads]
     highest_bias = max(bias.max() for _, bias in filters)
     if highest_bias < LOWERED_BIAS:
         return True
-    if highest_bias >= RAISED_BIAS or not all(_is_as_drawn(kernel) for kernel, _ in filters):
+    if highest_bias >= RAISED_BIAS or not all(_looks_untrained(kernel) for kernel, _ in filters):
         return False
     # Untrained and near 0, so only the epsilon can still tell the versions apart.
     others = [base for base in bases if base.eps != ignoring[0].eps]
@@ -56,16 +66,17 @@ def _was_ignored(
             f"and {others[0]} multiplies by it, which halves every score. Say which trained the "
             f"model, with --bn-eps {ignoring[0].eps:g} or with --bn-eps {others[0].eps:g}."
         )
-    return any(p.normalised and p.eps == ignoring[0].eps for p in source.params.values())
+    epsilons = [params.eps for params in source.params.values() if params.normalised]
+    return ignoring[0].eps in epsilons
 
 
 def _class_filters(params: Params, head: Layer) -> tuple[np.ndarray, np.ndarray]:
-    """Their kernels and biases."""
+    """Return the kernels and the biases of the filters that give this head's class scores."""
     fused = params.fused().arrays
     chosen = class_filters(len(fused["kernel"]), len(head["mask"]))
     return fused["kernel"][chosen], fused["bias"][chosen]
 
 
-def _is_as_drawn(kernel: np.ndarray) -> bool:
-    """PyTorch draws a kernel from within this bound, and weight decay only shrinks it."""
+def _looks_untrained(kernel: np.ndarray) -> bool:
+    """Whether a kernel is within the bound that PyTorch draws it from. Decay only shrinks it."""
     return bool(np.abs(kernel).max() <= _HALF_PRECISION / math.sqrt(kernel[0].size))

@@ -1,11 +1,17 @@
-"""The activation that a pickled model applies to a layer, where its structure tells."""
+"""Find the activation that a pickled model applies to a layer, where its structure tells."""
 
 import re
-from typing import Any
 
-from harness.sources.records.pickled import children, class_name, following, parent, settings
+from harness.sources.records.pickled import (
+    Modules,
+    children,
+    class_name,
+    following,
+    parent,
+    settings,
+)
 
-# Darknet's name for each class, which is spelled in lower case and without underscores.
+# Darknet's name for each class, which is written in lower case and without underscores.
 _DARKNET_NAMES = {
     "relu": "relu",
     "relu6": "relu6",
@@ -25,56 +31,76 @@ _DARKNET_NAMES = {
     "hsigmoid": "hard sigmoid",
 }
 _NOT_IN_DARKNET = (
-    *("PReLU", "RReLU", "CELU", "GLU", "Softplus", "Softsign", "LogSigmoid", "Threshold"),
-    *("Hardshrink", "Softshrink", "Tanhshrink", "FReLU", "AconC", "MetaAconC"),
+    "PReLU",
+    "RReLU",
+    "CELU",
+    "GLU",
+    "Softplus",
+    "Softsign",
+    "LogSigmoid",
+    "Threshold",
+    "Hardshrink",
+    "Softshrink",
+    "Tanhshrink",
+    "FReLU",
+    "AconC",
+    "MetaAconC",
 )
-_SLOPES = {0.1: "leaky", 0.01: "relie", 0.0: "relu", 1.0: "linear"}
-_BOUNDS = {(-1.0, 1.0): "hardtan", (0.0, 6.0): "relu6"}
+_SLOPES = {0.1: "leaky", 0.01: "relie", 0.0: "relu", 1.0: "linear"}  # of a LeakyReLU
+_BOUNDS = {(-1.0, 1.0): "hardtan", (0.0, 6.0): "relu6"}  # of a Hardtanh
 _GATES = ("logistic", "hard sigmoid", "tanh")  # blocks keep these beside their main activation
 _KERNELS = ("Conv2d", "Linear")
+_MOST_UNIT_PARTS = 3  # a convolution, a batch norm and an activation
+_HARMLESS_SWITCHES = {"training", "inplace"}
 _ACTIVATION_ATTRIBUTE = re.compile(r"act|activation|activate|act_fn|relu|nonlinearity")
 
 
 def activation_name(module: object) -> str | None:
-    """As a cfg spells it, if darknet has it. None for what is not known to be an activation."""
+    """Return a cfg's name for this activation, or words for it if darknet has no such one.
+
+    Returns None for a module that is not known to be an activation.
+    """
     name = class_name(module)
-    numbers = {k: v for k, v in settings(module).items() if isinstance(v, int | float)}
+    numbers = {
+        key: value for key, value in settings(module).items() if isinstance(value, int | float)
+    }
     if name == "LeakyReLU" and "negative_slope" in numbers:
         slope = numbers["negative_slope"]
         return _SLOPES.get(round(slope, 6), f"leaky with slope {slope}")
     if name == "Hardtanh" and {"min_val", "max_val"} <= numbers.keys():
-        low, high = numbers["min_val"], numbers["max_val"]
+        low = numbers["min_val"]
+        high = numbers["max_val"]
         return _BOUNDS.get((low, high), f"a clamp to {low}..{high}")
     if name == "ELU" and "alpha" in numbers:
         return "elu" if numbers["alpha"] == 1 else f"elu with alpha {numbers['alpha']}"
     if name == "GELU":  # darknet has only the approximation
         approximation = settings(module).get("approximate")
-        return (
-            "gelu" if isinstance(approximation, str) and approximation == "tanh" else "exact GELU"
-        )
+        is_approximate = isinstance(approximation, str) and approximation == "tanh"
+        return "gelu" if is_approximate else "exact GELU"
     if name in _NOT_IN_DARKNET:
         return name
     return _DARKNET_NAMES.get(name.lower().replace("_", ""))
 
 
-def certain_activation(modules: dict[str, Any], path: str) -> str | None:
-    """What is applied to the output of this batch norm or convolution."""
+def certain_activation(modules: Modules, path: str) -> str | None:
+    """Return the activation after this batch norm or convolution, or None if that is unsure."""
     inner = children(modules.get(path)).get("act")  # timm's batch norms hold their activation
     if name := activation_name(inner):
         return name
-    for module in following(modules, path):
+    for module in following(modules, path):  # only the first one counts
         return "linear" if class_name(module) in _KERNELS else activation_name(module)
     return _activation_of_unit(modules, path) if path else None
 
 
-def _activation_of_unit(modules: dict[str, Any], path: str) -> str | None:
-    """A module that holds one convolution, its batch norm and then an activation."""
+def _activation_of_unit(modules: Modules, path: str) -> str | None:
+    """Return the activation of a block that holds only one convolution and what belongs to it."""
     block = modules.get(parent(path))
     parts = children(block)
     kinds = [class_name(part) for part in parts.values()]
-    switches = [key for key, value in settings(block).items() if value is False]
-    is_unit = len(parts) <= 3 and kinds[:1] == ["Conv2d"] and kinds.count("Conv2d") == 1
-    if not is_unit or set(switches) - {"training", "inplace"}:  # a switch may turn it off
+    if len(parts) > _MOST_UNIT_PARTS or kinds[:1] != ["Conv2d"] or kinds.count("Conv2d") != 1:
+        return None
+    switched_off = {key for key, value in settings(block).items() if value is False}
+    if switched_off - _HARMLESS_SWITCHES:  # one of them may turn the activation off
         return None
     *_, last = parts.values()
     if name := activation_name(last):
@@ -86,8 +112,8 @@ def _activation_of_unit(modules: dict[str, Any], path: str) -> str | None:
     return None
 
 
-def possible_activations(modules: dict[str, Any], path: str) -> list[str]:
-    """Those of the enclosing block. If the layer has any, it is one of these.
+def possible_activations(modules: Modules, path: str) -> list[str]:
+    """Return the activations of the enclosing block. If the layer has any, it is one of these.
 
     A block such as ResNet's shares one module among its layers, and applies it after a sum too.
     """

@@ -1,12 +1,19 @@
-"""Hold a pickled model against the user's --model, which only takes over its tensors."""
+"""Compare a pickled model with the user's --model, which only takes over its tensors."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.causes import Cause, Difference
-from harness.sources.records.pickled import class_name, own_modules, pair, parent, settings
+from harness.sources.records.pickled import (
+    Modules,
+    class_name,
+    height_and_width,
+    own_modules,
+    parent,
+    settings,
+)
 from harness.sources.records.pickled_activations import activation_name, certain_activation
-from harness.sources.records.pickled_layers import Modules, activation_difference, output_paths
+from harness.sources.records.pickled_layers import activation_difference, output_paths
 from harness.sources.source import Source
 
 _POOL = {
@@ -36,6 +43,7 @@ _FIX = "Build the model as it was trained."
 
 
 def model_differences(source: Source, modules: Modules) -> Iterator[Difference]:
+    """Yield where the user's module is built otherwise than the pickled one at the same path."""
     own = own_modules(source)
     paths = output_paths(source)
     compared: set[str] = set()  # the blocks in which both sides have an activation module
@@ -44,7 +52,7 @@ def model_differences(source: Source, modules: Modules) -> Iterator[Difference]:
             continue
         if activation_name(part):
             compared.add(parent(path))
-        for cause, ours, theirs in _contrasts(part, modules[path]):
+        for cause, ours, theirs in _module_differences(part, modules[path]):
             message = f"The model's {path} is {ours}, and the pickled model's {theirs}."
             yield Difference(cause, _layer_near(paths, path), message, _FIX)
     # The model may call a function where the pickled one has a module, or the other way round.
@@ -57,20 +65,21 @@ def model_differences(source: Source, modules: Modules) -> Iterator[Difference]:
 
 
 def _layer_near(paths: dict[int, str], path: str) -> int | None:
-    """The first layer in the same block as this module."""
+    """Return the first layer in the same block as this module, if there is one."""
     siblings = (index for index, other in paths.items() if parent(other) == parent(path))
     return next(siblings, None) if parent(path) else None
 
 
 def _operation(module: object) -> str | None:
+    """Name what a module computes, or return None if it is not one that we compare."""
     name = class_name(module)
     if name == "Identity":
         return "linear"
     return name if name in _SETTINGS else activation_name(module)
 
 
-def _contrasts(part: object, pickled: object) -> Iterator[tuple[Cause, str, str]]:
-    """What the model has, and what the pickled model has in its place."""
+def _module_differences(part: object, pickled: object) -> Iterator[tuple[Cause, str, str]]:
+    """Yield a cause, what the model has, and what the pickled model has in its place."""
     ours = _operation(part)
     theirs = _operation(pickled)
     if ours and theirs and ours != theirs:
@@ -78,7 +87,16 @@ def _contrasts(part: object, pickled: object) -> Iterator[tuple[Cause, str, str]
         yield Cause.ACTIVATION if is_activation else Cause.OPERATION, ours, theirs
     elif ours and ours == theirs:
         for key, cause in _SETTINGS.get(ours, {}).items():
-            values = [settings(module).get(key) for module in (part, pickled)]
-            first, second = (value if isinstance(value, str) else pair(value) for value in values)
-            if first and type(first) is type(second) and first != second:
-                yield cause, f"a {ours} with {key}={values[0]}", f"has {values[1]}"
+            our_value = settings(part).get(key)
+            their_value = settings(pickled).get(key)
+            if _certainly_differ(our_value, their_value):
+                yield cause, f"a {ours} with {key}={our_value}", f"has {their_value}"
+
+
+def _certainly_differ(ours: object, theirs: object) -> bool:
+    """Whether two settings differ. A word such as "same" is not compared with a number."""
+    if isinstance(ours, str) and isinstance(theirs, str):
+        return bool(ours) and ours != theirs
+    our_sides = height_and_width(ours)
+    their_sides = height_and_width(theirs)
+    return bool(our_sides and their_sides) and our_sides != their_sides

@@ -1,4 +1,4 @@
-"""The mean and deviation that a model keeps of its own preprocessing."""
+"""Find the mean and the deviation that a model records of its own preprocessing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,15 +34,17 @@ class RecordedScaling:
 
 
 def recorded_scaling(source: Source) -> RecordedScaling | None:
-    """From the user's module, or else from a pickled one."""
+    """Return the record in the user's module, or else in the pickled model, if there is one."""
     pickled = [source.checkpoint.modules.get("")] if source.checkpoint else []
     return scaling_in([*source.whole_modules, *pickled], source.net.shape[0])
 
 
 def scaling_in(modules: list[object], channels: int) -> RecordedScaling | None:
+    """Return the first record in these modules that has a value for each channel."""
     for module in modules:
         for attribute, record in _records(_state(module)):
-            mean, std = (small_array(record.get(key), channels) for key in ("mean", "std"))
+            mean = small_array(record.get("mean"), channels)
+            std = small_array(record.get("std"), channels)
             if mean is not None and std is not None and mean.size == std.size == channels:
                 return RecordedScaling(attribute, _floats(mean), _floats(std), _classes(record))
     return None
@@ -62,7 +64,7 @@ def _floats(values: np.ndarray) -> tuple[float, ...]:
 
 
 def _records(state: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
-    """timm's dictionary, and each step of the torchvision Compose that ultralytics attaches."""
+    """Yield timm's dictionary, and each step of the Compose that ultralytics attaches."""
     yield PRETRAINING_RECORD, attributes(state.get(PRETRAINING_RECORD))
     steps = _state(state.get("transforms")).get("transforms")
     for step in steps if isinstance(steps, list) else ():
@@ -70,4 +72,5 @@ def _records(state: dict[Any, Any]) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def _state(thing: object) -> dict[Any, Any]:
+    """Return the attributes of a pickled object, or of a real one."""
     return attributes(thing) or getattr(thing, "__dict__", {})
