@@ -11,7 +11,7 @@ from harness.formats.outputs import Output, guard, log_output, marked_output
 from harness.report import data
 from harness.verify.result import FAIL, Result
 
-VERDICT_REPORTS = ("json", "junit", "html", "summary")
+VERDICT_REPORTS = ("json", "junit", "html", "summary")  # the fields of `Reports` that hold one
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Reports:
 
     @property
     def outputs(self) -> list[Output]:
+        """Each file, with the bytes that show an existing one to be ours and so replaceable."""
         marked = (
             (self.json, "a JSON report", b'"verdict"'),
             (self.junit, "a JUnit report", b"<testsuite"),
@@ -66,7 +67,11 @@ class Reports:
             raise
 
     def write_stopped(self, error: BaseException) -> None:
-        """Each one that may be written. The picture has no verdict, and may be an unread image."""
+        """Write the error as a failure to each report that may be written.
+
+        The picture is left out: it holds no verdict, and its path may be an image that was not
+        read.
+        """
         for kind in VERDICT_REPORTS:
             single = Reports(**{kind: getattr(self, kind)})
             with suppress(HarnessError, OSError):  # the first error is the one to show

@@ -16,11 +16,13 @@ from harness.inference.results import Detected
 from harness.report import boxes
 from harness.report.picture import MOST_IMAGES
 
-_COLOUR = 3
+_COLOUR_CHANNELS = 3
 
 
 @dataclass(frozen=True)
 class BoxFiles:
+    """The images of a run, and where to write each kind of file that was asked for."""
+
     images: Sequence[Image]
     json: StrPath | None
     picture: StrPath | None
@@ -34,14 +36,15 @@ class BoxFiles:
             outputs.append(marked_output(self.json, "JSON from `detect`", boxes.JSON_MARK))
         if self.picture:
             outputs.append(_picture_output(self.picture))
-        guard(outputs, [*inputs, *(image for image in self.images if isinstance(image, Path))])
-        for path in self._in_folder(self.labels_folder, ".txt"):
+        image_files = [image for image in self.images if isinstance(image, Path)]
+        guard(outputs, [*inputs, *image_files])
+        for path in self._paths_in(self.labels_folder, ".txt"):
             if os.path.lexists(path):  # even an empty one, which marks its image as background
                 raise BadInput(
                     f"{path}: a label file is there already, and labels are never replaced. Give "
                     "--save-labels a new folder."
                 )
-        pictures = self._in_folder(self.pictures_folder, ".png")
+        pictures = self._paths_in(self.pictures_folder, ".png")
         guard(_picture_output(path) for path in pictures if os.path.exists(path))
 
     def write(self, result: Detected) -> None:
@@ -49,27 +52,27 @@ class BoxFiles:
             os.makedirs(folder, exist_ok=True)
         if self.json:
             write_bytes(self.json, boxes.as_json(result))
-        for path, found in zip(
-            self._in_folder(self.labels_folder, ".txt"), result.images, strict=False
-        ):
+        for index, path in enumerate(self._paths_in(self.labels_folder, ".txt")):
+            found = result.images[index]
             labels = [box.label for box in found.boxes]
             write_bytes(path, dump_labels(labels, [box.box for box in found.boxes], found.size))
         if self.picture:
             write_bytes(self.picture, self._overview(result))
-        for index, path in enumerate(self._in_folder(self.pictures_folder, ".png")):
+        for index, path in enumerate(self._paths_in(self.pictures_folder, ".png")):
             write_bytes(path, boxes.as_png(self._pixels(index), result.images[index]))
 
     def _overview(self, result: Detected) -> bytes:
+        """Draw the only image at its own size, or else the first ones on a contact sheet."""
         if len(self.images) == 1:
             return boxes.as_png(self._pixels(0), result.images[0])
         first = enumerate(result.images[:MOST_IMAGES])
         return boxes.as_sheet([boxes.tile(self._pixels(index), found) for index, found in first])
 
     def _pixels(self, index: int) -> np.ndarray:
-        return pixels_of(self.images[index], "An image", _COLOUR)
+        return pixels_of(self.images[index], "An image", _COLOUR_CHANNELS)
 
-    def _in_folder(self, folder: StrPath | None, suffix: str) -> list[Path]:
-        """One file for each image, named as it is. Arrays are numbered from 1."""
+    def _paths_in(self, folder: StrPath | None, suffix: str) -> list[Path]:
+        """Return a path for each image, named as it is. Arrays are numbered from 1."""
         if not folder:
             return []
         if os.path.exists(folder) and not os.path.isdir(folder):

@@ -1,20 +1,18 @@
 """What `detect` found, as text, JSON and pictures."""
 
 import dataclasses
-import json
 import struct
 import zlib
-from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
-from harness.console import printable
 from harness.images.decoding import as_picture
 from harness.images.pictures import encode
 from harness.inference.results import Detected, ImageDetections, Method
-from harness.report.data import SCHEMA
-from harness.report.picture import DARKNET, SIDE, contact_sheet, draw_box, on_a_tile
+from harness.report.data import json_bytes
+from harness.report.picture import DARKNET, SIDE, THIN_LINE, contact_sheet, draw_box, on_a_tile
+from harness.report.text import Row, as_text, headed
 
 JSON_MARK = b'"detected"'
 # A text chunk in each picture that we draw. Only a PNG that has it is ever replaced.
@@ -23,8 +21,8 @@ _END_OF_PNG_HEADER = 33  # bytes: the signature and IHDR, which has to come firs
 _SIDES = 384, 1920  # the range of a picture's longer side, in which its labels can be read
 
 
-def method_lines(method: Method) -> list[tuple[str, str]]:
-    """Rows of a heading and its text."""
+def method_rows(method: Method) -> list[Row]:
+    """Say which file was run, by what, and with which fit and suppression."""
     width, height = method.size
     suppression = (
         f"scores above {method.threshold:g}, suppressed within a class above an IoU of "
@@ -36,15 +34,6 @@ def method_lines(method: Method) -> list[tuple[str, str]]:
         ("Fit", f"{method.fit} to {width}×{height}, {method.fit_origin}"),
         ("Boxes", suppression),
     ]
-
-
-def headed(rows: Sequence[tuple[str, str]]) -> list[str]:
-    return [f"  {heading + ':':10} {value}" for heading, value in rows]
-
-
-def as_text(lines: Sequence[str]) -> str:
-    """A class name or a path can neither drive the terminal nor start a line of its own."""
-    return printable("\n".join(line.replace("\n", " ") for line in lines))
 
 
 def text(result: Detected) -> str:
@@ -59,16 +48,16 @@ def text(result: Detected) -> str:
             lines.append(f"  {box.name:{longest}}  {box.score:.2f}  {place}")
     count = sum(len(image.boxes) for image in result.images)
     lines.append(f"Boxes: {count}. Images: {len(result.images)}.")
-    return as_text([*lines, *headed(method_lines(result.method))])
+    return as_text([*lines, *headed(method_rows(result.method))])
 
 
 def as_json(result: Detected) -> bytes:
-    record = {"schema": SCHEMA, "kind": "detected"} | dataclasses.asdict(result)
-    return json.dumps(record, indent=1, allow_nan=False).encode() + b"\n"
+    return json_bytes({"kind": "detected"} | dataclasses.asdict(result))
 
 
 def as_png(pixels: np.ndarray, found: ImageDetections) -> bytes:
-    return _marked_png(_drawn(pixels, found, int(np.clip(max(found.size), *_SIDES))))
+    longest = int(np.clip(max(found.size), *_SIDES))
+    return _marked_png(_drawn(pixels, found, longest))
 
 
 def tile(pixels: np.ndarray, found: ImageDetections) -> np.ndarray:
@@ -80,15 +69,18 @@ def as_sheet(tiles: list[np.ndarray]) -> bytes:
 
 
 def _drawn(pixels: np.ndarray, found: ImageDetections, longest: int) -> np.ndarray:
+    """Return the image with its boxes, scaled so that its longer side is `longest`."""
     picture = Image.fromarray(as_picture(pixels, longest))
     for box in reversed(found.boxes):  # the best on top
         place = np.multiply(box.box, longest / max(found.size))
-        draw_box(picture, place, DARKNET, 2, f"{box.name} {box.score:.2f}")
+        draw_box(picture, place, DARKNET, THIN_LINE, f"{box.name} {box.score:.2f}")
     return np.asarray(picture)
 
 
 def _marked_png(picture: np.ndarray) -> bytes:
+    """Encode a picture as a PNG that holds PNG_MARK."""
     png = encode(picture)
     length = struct.pack(">I", len(PNG_MARK) - len(b"tEXt"))
-    chunk = length + PNG_MARK + struct.pack(">I", zlib.crc32(PNG_MARK))
+    checksum = struct.pack(">I", zlib.crc32(PNG_MARK))
+    chunk = length + PNG_MARK + checksum
     return png[:_END_OF_PNG_HEADER] + chunk + png[_END_OF_PNG_HEADER:]

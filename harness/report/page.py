@@ -13,22 +13,26 @@ from harness.report import text
 from harness.verify.result import Result
 
 MOST_IMAGES = 48
-DECADES = range(-8, 2)
+DECADES = range(-8, 2)  # the powers of ten that the plot of errors spans
+_THUMBNAIL_SIDE = 560  # pixels
+_JPEG_QUALITY = 80
 
 
 def _height(error: float) -> float:
-    """A percentage from the top of the plot, on a logarithmic scale."""
-    decade = min(max(math.log10(max(error, 1e-30)), DECADES[0]), DECADES[-1])
+    """Return where an error is drawn, as a percentage from the top of the logarithmic plot."""
+    lowest = 10.0 ** DECADES[0]
+    decade = min(math.log10(max(error, lowest)), DECADES[-1])
     return round(100 * (DECADES[-1] - decade) / (len(DECADES) - 1), 2)
 
 
 def thumbnail(path: str) -> str:
-    jpeg = encode(preview(Path(path), 560), "JPEG", quality=80)
+    """Return a small copy of the image as a data URL."""
+    jpeg = encode(preview(Path(path), _THUMBNAIL_SIDE), "JPEG", quality=_JPEG_QUALITY)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
 def render(template: str, **values: object) -> bytes:
-    """Whatever comes from the user stays text."""
+    """Fill in a template of this folder. Values are escaped, so the user's text stays text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("harness.report", ""),
         autoescape=True,
@@ -44,7 +48,7 @@ def as_html(result: Result) -> bytes:
         "page.html",
         result=result,
         text=text,
-        images=text.shown(result, MOST_IMAGES),
+        images=text.images_to_show(result, MOST_IMAGES),
         thumbnail=thumbnail,
         height=_height,
         decades=DECADES,

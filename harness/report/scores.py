@@ -1,17 +1,17 @@
 """What `evaluate` measured, as text, JSON and a web page."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 
 import numpy as np
 
-from harness.report.boxes import as_text, headed, method_lines
-from harness.report.data import SCHEMA
+from harness.report.boxes import method_rows
+from harness.report.data import json_bytes
+from harness.report.text import Row, as_text, headed
 from harness.scoring.results import ClassScore, Evaluation
 
-_MOST_DIFFERENCES = 5
-_LONGEST_NAME = 30
+_MOST_DIFFERENCES = 5  # images that the text lists
+_WIDEST_NAME_COLUMN = 30
 
 
 def headline(result: Evaluation) -> str:
@@ -22,12 +22,12 @@ def headline(result: Evaluation) -> str:
     return f"{result.verdict.upper()}: {scores}, against {baseline}"
 
 
-def details(result: Evaluation) -> list[tuple[str, str]]:
-    """Rows of a heading and its text."""
-    rows = method_lines(result.method)
+def details(result: Evaluation) -> list[Row]:
+    """Return the rows under the headline: how each file was run, and on which labels."""
+    rows = method_rows(result.method)
     if result.against:
         own = dict(rows)
-        theirs = dict(method_lines(result.against.method))
+        theirs = dict(method_rows(result.against.method))
         differing = [value for key, value in theirs.items() if key == "File" or value != own[key]]
         rows.append(("Against", "; ".join(differing)))
         change = f"{result.map50 - result.against.map50:+.4f} and "
@@ -38,15 +38,18 @@ def details(result: Evaluation) -> list[tuple[str, str]]:
 
 
 def class_rows(result: Evaluation) -> list[list[ClassScore]]:
-    """For each class, its score and then that of the file that it is compared with."""
+    """Return for each class its score, and then that of the file that it is compared with."""
     columns = [result.classes, result.against.classes] if result.against else [result.classes]
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def text(result: Evaluation) -> str:
-    width = min(max(len("class"), *(len(each.name) for each in result.classes)), _LONGEST_NAME)
+    names = ["class", *(score.name for score in result.classes)]
+    width = min(max(map(len, names)), _WIDEST_NAME_COLUMN)
     header = f"  {'class':{width}}   boxes    AP50      AP"
-    lines = [*result.notes, f"{header}  against: AP50, AP" if result.against else header]
+    if result.against:
+        header += "  against: AP50, AP"
+    lines = [*result.notes, header]
     for row in class_rows(result):
         figures = "".join(f"{each.ap50:8.3f}{each.ap:8.3f}" for each in row)
         lines.append(f"  {row[0].name:{width}}{row[0].boxes:8}{figures}")
@@ -58,12 +61,11 @@ def text(result: Evaluation) -> str:
 
 
 def as_json(result: Evaluation) -> bytes:
-    record = {"schema": SCHEMA} | dataclasses.asdict(result)
-    return json.dumps(record, indent=1, allow_nan=False).encode() + b"\n"
+    return json_bytes(dataclasses.asdict(result))
 
 
 def _points(classes: Sequence[ClassScore]) -> str:
-    """Their mean curve as an SVG polyline, in a square of 100."""
+    """Return the classes' mean precision-recall curve as SVG points, in a square of 100."""
     curve = np.mean([each.curve for each in classes], axis=0)
     return " ".join(f"{recall},{100 * (1 - value):.1f}" for recall, value in enumerate(curve))
 

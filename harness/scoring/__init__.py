@@ -1,1 +1,1 @@
-"""How well boxes fit their labels, and whether one score is clearly above another."""
+"""Measure how well boxes match their labels, and whether one score is clearly above another."""

@@ -1,4 +1,7 @@
-"""Other values that an assumed fact could have, each as a way of running the same weights."""
+"""List the other values that an assumed fact could have, so that labels can score each one.
+
+Each alternative is another way of running the same weights, such as with red and blue swapped.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,12 +20,14 @@ from harness.formats.params import DARKNET_EPS, Params
 from harness.images import LETTERBOX, STRETCH
 from harness.reference.module import Darknet
 
-_COLOUR = 3
+_COLOUR_CHANNELS = 3
 _ULTRALYTICS_EPS = 1e-3  # TensorFlow's too
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_STD = (0.229, 0.224, 0.225)
-_MOST_HEADS_TO_PERMUTE = 3
+_MOST_HEADS_TO_PERMUTE = 3  # four have 23 other orders, so there only the reverse is tried
 _V5_SCALE = 2.0  # YOLOv5's scale_x_y
+# As new_coords and scale_x_y: YOLOv3's formulas, YOLOv5's, and each with the other's centres.
+_DECODINGS = ((False, 1.0), (True, _V5_SCALE), (False, _V5_SCALE), (True, 1.0))
 _CONVERT_AGAIN = "Convert the checkpoint with {}. `convert` makes one of a .weights file."
 
 
@@ -37,12 +42,16 @@ class Body:
 
 @dataclass(frozen=True)
 class Way:
+    """One way of running the weights: the layers up to the heads, and the heads that decode."""
+
     body: Body
     heads: Sequence[Layer]
 
 
 @dataclass(frozen=True)
 class Alternative:
+    """Another value for one fact, and what to tell the user if it scores clearly better."""
+
     fact: Fact
     cause: Cause
     layer: int | None
@@ -52,17 +61,18 @@ class Alternative:
 
 
 def alternatives(net: Network, params: Mapping[int, Params], stated: Way) -> Iterator[Alternative]:
-    if net.shape[0] == _COLOUR:
-        yield from _inputs(stated)
+    """Yield each way that differs in one fact from the `stated` one, and suits this network."""
+    if net.shape[0] == _COLOUR_CHANNELS:
+        yield from _other_inputs(stated)
     if any(each.normalised for each in params.values()):
-        yield _epsilon(net, params, stated)
-    yield _fit(stated)
+        yield _other_epsilon(net, params, stated)
+    yield _other_fit(stated)
     if all(head.kind == "yolo" and not is_assembled(net, head) for head in net.heads):
-        yield from _masks(stated)
-        yield from _decodings(net, stated)
+        yield from _other_masks(stated)
+        yield from _other_decodings(net, stated)
 
 
-def _inputs(stated: Way) -> Iterator[Alternative]:
+def _other_inputs(stated: Way) -> Iterator[Alternative]:
     def prepared(prepare: Callable[[Tensor], Tensor]) -> Way:
         return replace(stated, body=replace(stated.body, prepare=prepare))
 
@@ -86,16 +96,18 @@ def _inputs(stated: Way) -> Iterator[Alternative]:
     )
 
 
-def _epsilon(net: Network, params: Mapping[int, Params], stated: Way) -> Alternative:
+def _other_epsilon(net: Network, params: Mapping[int, Params], stated: Way) -> Alternative:
+    """Return ultralytics' epsilon as the alternative, or darknet's if the model has about that."""
     first = min(index for index, each in params.items() if each.normalised)
-    eps = DARKNET_EPS if params[first].eps >= _ULTRALYTICS_EPS / 2 else _ULTRALYTICS_EPS
+    has_large_eps = params[first].eps >= _ULTRALYTICS_EPS / 2
+    eps = DARKNET_EPS if has_large_eps else _ULTRALYTICS_EPS
     module = Darknet(net, {index: replace(each, eps=eps) for index, each in params.items()})
     way = replace(stated, body=replace(stated.body, module=module))
     fix = _CONVERT_AGAIN.format(f"--bn-eps {eps:g}")
     return Alternative(Fact.EPSILON, Cause.BN_EPS, first, f"an epsilon of {eps:g}", fix, way)
 
 
-def _fit(stated: Way) -> Alternative:
+def _other_fit(stated: Way) -> Alternative:
     if stated.body.fit == LETTERBOX:
         fit = STRETCH
         title = "stretched images"
@@ -109,53 +121,53 @@ def _fit(stated: Way) -> Alternative:
     return Alternative(Fact.FIT, Cause.FIT, None, title, fix, way)
 
 
-def _masks(stated: Way) -> Iterator[Alternative]:
+def _other_masks(stated: Way) -> Iterator[Alternative]:
+    """Yield each other way of handing the cfg's masks to its heads."""
     heads = stated.heads
     masks = tuple(tuple(head["mask"]) for head in heads)
     orders = list(permutations(masks)) if len(heads) <= _MOST_HEADS_TO_PERMUTE else [masks[::-1]]
     for order in dict.fromkeys(orders):
-        changed = [
-            (head, new) for head, new in zip(heads, order, strict=True) if _is_new(head, new)
-        ]
+        assigned = list(zip(heads, order, strict=True))
+        changed = [(head, new) for head, new in assigned if new != tuple(head["mask"])]
         if not changed or not all(_can_take(head, new) for head, new in changed):
             continue
-        others = [_with(head, mask=new) for head, new in zip(heads, order, strict=True)]
+        others = [_with_options(head, mask=new) for head, new in assigned]
         edits = [f"mask={spell(new)} at line {head.line('mask')}" for head, new in changed]
+        first_changed, _ = changed[0]
         yield Alternative(
             Fact.MASKS,
             Cause.ANCHORS,
-            changed[0][0].index,
+            first_changed.index,
             f"the masks {'/'.join(map(spell, order))}",
             f"Set {', '.join(edits)} of the cfg. The weights are not at fault.",
             replace(stated, heads=others),
         )
 
 
-def _is_new(head: Layer, mask: tuple[int, ...]) -> bool:
-    return mask != tuple(head["mask"])
-
-
 def _can_take(head: Layer, mask: tuple[int, ...]) -> bool:
+    """Whether the mask has the head's length, and picks only anchors that the head lists."""
     return len(mask) == len(head["mask"]) and max(mask) < len(head["anchors"]) // 2
 
 
-def _decodings(net: Network, stated: Way) -> Iterator[Alternative]:
-    """YOLOv3's formulas, YOLOv5's, and each with the other's centres."""
+def _other_decodings(net: Network, stated: Way) -> Iterator[Alternative]:
+    """Yield the usual decodings that the cfg does not have."""
     first = stated.heads[0]
-    own = bool(first["new_coords"]), first["scale_x_y"]
-    for new_coords, scale in ((False, 1.0), (True, _V5_SCALE), (False, _V5_SCALE), (True, 1.0)):
-        # A scale such as YOLOv4's 1.05 is too close to 1 for labels to tell.
-        if new_coords == own[0] and round(own[1]) == scale:
+    stated_new_coords = bool(first["new_coords"])
+    stated_scale = round(first["scale_x_y"])  # labels cannot tell YOLOv4's 1.05 from 1
+    for new_coords, scale in _DECODINGS:
+        if new_coords == stated_new_coords and scale == stated_scale:
             continue
         title = f"new_coords={int(new_coords)} and scale_x_y={scale:g}"
         fix = f"Set {title} in each [yolo]"
-        if new_coords != own[0]:
+        if new_coords != stated_new_coords:
             activation = "logistic" if new_coords else "linear"
             fix += f", and activation={activation} in the layer before each"
-        heads = [_with(head, new_coords=int(new_coords), scale_x_y=scale) for head in net.heads]
+        heads = [
+            _with_options(head, new_coords=int(new_coords), scale_x_y=scale) for head in net.heads
+        ]
         way = replace(stated, heads=heads)
         yield Alternative(Fact.DECODING, Cause.BOX_DECODING, first.index, title, f"{fix}.", way)
 
 
-def _with(head: Layer, **options: object) -> Layer:
+def _with_options(head: Layer, **options: object) -> Layer:
     return replace(head, options=head.options | options)

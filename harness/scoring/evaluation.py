@@ -2,11 +2,11 @@
 
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from harness.datasets.classes import NOT_IN_THE_DATA, match_classes
+from harness.datasets.classes import NOT_IN_THE_DATA, ClassMatch, match_classes
 from harness.datasets.labelled import DataSet
 from harness.detection.detections import ImageBoxes
 from harness.errors import BadInput
@@ -18,48 +18,42 @@ from harness.scoring.results import SCORED, ClassScore, Evaluation, ImageDiffere
 from harness.scoring.scorecard import Scorecard
 from harness.verify.result import FAIL, PASS
 
-MARGIN = 0.005  # of mAP in 0..1
+MARGIN = 0.005  # the largest drop in mAP, in 0..1, that passes by default
 PROTOCOL = "COCO's, by pycocotools: 101 points of recall, boxes of all sizes, crowds ignored"
-_MOST_DIFFERENCES = 12
+_MOST_DIFFERENCES = 12  # images that a comparison keeps, for its reports
 _CONFIDENT = 0.25  # the score from which a box is shown, as in the newer forks
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Run:
+    """One detector, and what it has found on the data set so far."""
+
     detector: Detector
     method: Method
     card: Scorecard
-    confident: list[ImageBoxes] = field(default_factory=list)  # by image, if they may be shown
+    confident: list[ImageBoxes]  # by image. They are kept only for a comparison
 
 
 def evaluation(
     data: DataSet, detector: Detector, against: Detector | None, choices: Choices, margin: float
 ) -> Evaluation:
+    """Score `detector`. With `against`, fail it if its mAP is lower by more than `margin`."""
     detectors = [detector, against] if against else [detector]
-    if not data.names and (named := next((each for each in detectors if each.names), None)):
-        if against:
-            _require_same_numbering(detector, against)
-        match_classes(data, named.classes, named.names, named.file)
-        data = replace(data, names=named.names, names_from=named.file)
+    data = _with_names(data, detectors)
     matches = [match_classes(data, each.classes, each.names, each.file) for each in detectors]
-    scored = set.intersection(*(set(match.numbers.tolist()) for match in matches))
-    scored.discard(NOT_IN_THE_DATA)
-    if not scored.intersection(data.used_classes):
-        raise BadInput("The two models share no class that has a labelled box. Score each alone.")
+    scored = _shared_classes(data, matches)
 
     method = choices.method(detector)
-    runs = [_Run(detector, method, Scorecard(matches[0].numbers, scored))]
-    if against:
+    ours = _Run(detector, method, Scorecard(matches[0].numbers, scored), [])
+    theirs = None
+    if against:  # it has to see the same pixels
         against = replace(against, aligns_corners=detector.aligns_corners)
         its_method = choices.method(against, Fit(method.fit, f"as for {detector.file}"))
-        runs.append(_Run(against, its_method, Scorecard(matches[1].numbers, scored)))
-    for run in runs:
-        _fill(run, data, keep_boxes=against is not None)
+        theirs = _Run(against, its_method, Scorecard(matches[1].numbers, scored), [])
+    for run in filter(None, (ours, theirs)):
+        _add_images(run, data, keep_boxes=against is not None)
 
-    score = _score(runs[0], data)
-    notes = [note for each in detectors for note in each.notes]
-    notes += data.notes
-    notes += [note for match in matches for note in match.notes]
+    score = _score(ours, data)
     result = Evaluation(
         verdict=SCORED,
         map50=score.map50,
@@ -68,18 +62,47 @@ def evaluation(
         protocol=PROTOCOL,
         images=len(data.images),
         boxes=sum(each.boxes for each in score.classes),
-        notes=list(dict.fromkeys(notes)),
+        notes=_distinct_notes(detectors, data, matches),
         classes=score.classes,
     )
-    return _compared(result, *runs, data=data, margin=margin) if against else result
+    return _compared(result, ours, theirs, data, margin) if theirs else result
+
+
+def _with_names(data: DataSet, detectors: list[Detector]) -> DataSet:
+    """Give labels that are only numbers the names of the first detector that has any."""
+    named = next((detector for detector in detectors if detector.names), None)
+    if data.names or not named:
+        return data
+    if len(detectors) > 1:
+        _require_same_numbering(*detectors)
+    match_classes(data, named.classes, named.names, named.file)  # refuses numbers that it lacks
+    return replace(data, names=named.names, names_from=named.file)
+
+
+def _shared_classes(data: DataSet, matches: list[ClassMatch]) -> set[int]:
+    """Return the data set's classes that every detector has."""
+    shared = set.intersection(*(set(match.numbers.tolist()) for match in matches))
+    shared.discard(NOT_IN_THE_DATA)
+    if not shared.intersection(data.used_classes):
+        raise BadInput("The two models share no class that has a labelled box. Score each alone.")
+    return shared
+
+
+def _distinct_notes(
+    detectors: list[Detector], data: DataSet, matches: list[ClassMatch]
+) -> list[str]:
+    notes = [note for detector in detectors for note in detector.notes]
+    notes += data.notes
+    notes += [note for match in matches for note in match.notes]
+    return list(dict.fromkeys(notes))
 
 
 def _require_same_numbering(first: Detector, second: Detector) -> None:
-    """Labels that are only numbers could mean the classes of either model."""
+    """Refuse two models that number a class differently, since the labels could mean either."""
     numbers = {plain_name(name): number for number, name in enumerate(second.names)}
     for number, name in enumerate(first.names):
         other = numbers.get(plain_name(name), number)
-        is_repeated = other != number and first.names[other:][:1] == [name]
+        is_repeated = other < len(first.names) and first.names[other] == name
         if other != number and not is_repeated:
             raise BadInput(
                 f"{first.file} has {name!r} as class {number}, and {second.file} as class {other}. "
@@ -88,7 +111,8 @@ def _require_same_numbering(first: Detector, second: Detector) -> None:
             )
 
 
-def _fill(run: _Run, data: DataSet, keep_boxes: bool) -> None:
+def _add_images(run: _Run, data: DataSet, keep_boxes: bool) -> None:
+    """Run the detector on every image, and add its boxes to the run's scorecard."""
     paths = [image.path for image in data.images]
     with closing(find_boxes(run.detector, run.method, paths)) as boxes:
         for image, found in zip(data.images, boxes, strict=True):
@@ -109,12 +133,14 @@ def _score(run: _Run, data: DataSet) -> Score:
         )
         for label, curves in run.card.curves.items()
     ]
-    return Score(*mean_precisions(run.card.curves), run.method, classes)
+    map50, overall = mean_precisions(run.card.curves)
+    return Score(map50, overall, run.method, classes)
 
 
 def _compared(
-    result: Evaluation, ours: _Run, theirs: _Run, *, data: DataSet, margin: float
+    result: Evaluation, ours: _Run, theirs: _Run, data: DataSet, margin: float
 ) -> Evaluation:
+    """Add the baseline's score, a verdict, and the images on which the two differ most."""
     baseline = _score(theirs, data)
     if not baseline.map50 and not result.map50:
         raise BadInput(
@@ -134,6 +160,7 @@ def _compared(
 
 
 def _difference(index: int, ours: _Run, theirs: _Run, data: DataSet) -> ImageDifference:
+    """Return both detectors' AP and boxes on the image at this index, with its labels."""
     image = data.images[index]
     size = ours.confident[index].size
     truth = image.truth_in_pixels(size)

@@ -38,13 +38,14 @@ class Matches:
 
 
 def match(found: ImageBoxes, truth: Truth) -> Matches:
-    """Both are in the same pixels and the same class numbers."""
+    """Match one image's detections to its labelled boxes, in the same pixels and class numbers."""
     hits = np.zeros((OVERLAPS, len(found)), bool)
     ignored = np.zeros_like(hits)
-    hopeful = _hopeful(found, truth)
-    near = truth[np.isin(truth.labels, found.labels[hopeful])]
-    for outcome in _evaluated(found[hopeful], near) if len(hopeful) else ():
-        columns = hopeful[np.array(outcome["dtIds"], int) - 1]
+    possible = _possible_hits(found, truth)
+    near = truth[np.isin(truth.labels, found.labels[possible])]
+    outcomes = _coco_outcomes(found[possible], near) if len(possible) else []
+    for outcome in outcomes:
+        columns = possible[np.array(outcome["dtIds"], int) - 1]  # its ids count from 1
         hits[:, columns] = outcome["dtMatches"] > 0
         ignored[:, columns] = outcome["dtIgnore"]
     labels = found.labels.astype(np.int32)
@@ -52,8 +53,11 @@ def match(found: ImageBoxes, truth: Truth) -> Matches:
     return Matches(labels, found.scores.astype(np.float32), hits, ignored, wanted)
 
 
-def _hopeful(found: ImageBoxes, truth: Truth) -> np.ndarray:
-    """Most detections are near no box of their class. They are misses, with no need to ask."""
+def _possible_hits(found: ImageBoxes, truth: Truth) -> np.ndarray:
+    """Return the indices of the detections that overlap a labelled box of their class.
+
+    Most do not. They are misses, and leaving them out saves pycocotools the work.
+    """
     if not len(found) or not len(truth):
         return np.zeros(0, int)
     overlaps = mask.iou(found.boxes, truth.boxes, truth.crowds.astype(np.uint8))
@@ -61,18 +65,19 @@ def _hopeful(found: ImageBoxes, truth: Truth) -> np.ndarray:
     return np.flatnonzero((is_same_class & (overlaps >= _LEAST_OVERLAP)).any(1))
 
 
-def _evaluated(found: ImageBoxes, truth: Truth) -> list[dict[str, Any]]:
-    """One outcome for each class of `truth`."""
+def _coco_outcomes(found: ImageBoxes, truth: Truth) -> list[dict[str, Any]]:
+    """Return pycocotools' record of matches for each class of `truth`."""
     with redirect_stdout(io.StringIO()):  # it prints its progress
-        evaluation = _evaluation(
+        evaluator = _coco_evaluator(
             _annotations(truth.boxes, truth.labels, "iscrowd", truth.crowds),
             _annotations(found.boxes, found.labels, "score", found.scores),
         )
-        evaluation.evaluate()
-    return evaluation.evalImgs
+        evaluator.evaluate()
+    return evaluator.evalImgs
 
 
 def _annotations(boxes: np.ndarray, labels: np.ndarray, key: str, values: np.ndarray) -> COCO:
+    """Make a COCO data set of one image, in which each box has one of `values` under `key`."""
     rows = zip(boxes.tolist(), labels.tolist(), values.tolist(), strict=True)
     annotations = COCO()
     annotations.dataset = {
@@ -95,21 +100,21 @@ def _annotations(boxes: np.ndarray, labels: np.ndarray, key: str, values: np.nda
     return annotations
 
 
-def _evaluation(truth: COCO | None = None, found: COCO | None = None) -> COCOeval:
-    evaluation = COCOeval(truth, found, "bbox")
-    evaluation.params.imgIds = [_IMAGE_ID]
-    evaluation.params.areaRng = [_ANY_AREA]
-    evaluation.params.maxDets = [_NO_LIMIT]
-    return evaluation
+def _coco_evaluator(truth: COCO | None = None, found: COCO | None = None) -> COCOeval:
+    evaluator = COCOeval(truth, found, "bbox")
+    evaluator.params.imgIds = [_IMAGE_ID]
+    evaluator.params.areaRng = [_ANY_AREA]
+    evaluator.params.maxDets = [_NO_LIMIT]
+    return evaluator
 
 
 def _curves(matches: Matches) -> np.ndarray:
-    """Precision at each of its thresholds and each recall, with all of it taken as one class."""
-    evaluation = _evaluation()
-    evaluation.params.iouThrs = evaluation.params.iouThrs[: len(matches.hits)]  # only counted here
-    evaluation.params.catIds = [0]
-    evaluation._paramsEval = evaluation.params  # which `evaluate` would have left
-    evaluation.evalImgs = [
+    """Return the precision at each threshold of IoU and each recall, with all classes as one."""
+    evaluator = _coco_evaluator()
+    evaluator.params.iouThrs = evaluator.params.iouThrs[: len(matches.hits)]  # only counted here
+    evaluator.params.catIds = [0]
+    evaluator._paramsEval = evaluator.params  # which `evaluate` would have left
+    evaluator.evalImgs = [
         {
             "dtScores": matches.scores,
             "dtMatches": matches.hits,
@@ -118,12 +123,12 @@ def _curves(matches: Matches) -> np.ndarray:
         }
     ]
     with redirect_stdout(io.StringIO()):
-        evaluation.accumulate()
-    return evaluation.eval["precision"].reshape(-1, RECALLS)
+        evaluator.accumulate()
+    return evaluator.eval["precision"].reshape(-1, RECALLS)
 
 
 def curves_by_class(images: Sequence[Matches]) -> dict[int, np.ndarray]:
-    """For each class that has a labelled box, its precision as OVERLAPS × RECALLS."""
+    """Return the precision, as OVERLAPS × RECALLS, of each class that has a labelled box."""
     labels = np.concatenate([image.labels for image in images])
     scores = np.concatenate([image.scores for image in images])
     hits = np.hstack([image.hits for image in images])
@@ -133,23 +138,23 @@ def curves_by_class(images: Sequence[Matches]) -> dict[int, np.ndarray]:
     for label in np.unique(wanted).tolist():
         own = np.flatnonzero(labels == label)
         to_find = wanted[wanted == label]
-        # One threshold at a time, since it makes several arrays of float64 from each.
-        by_threshold = (
-            Matches(
-                labels[own], scores[own], hits[None, row, own], ignored[None, row, own], to_find
-            )
-            for row in range(OVERLAPS)
-        )
-        curves[label] = np.vstack([_curves(matches) for matches in by_threshold])
+        # One threshold at a time, since pycocotools makes several arrays of float64 from each.
+        by_threshold = []
+        for row in range(OVERLAPS):
+            own_hits = hits[None, row, own]
+            own_ignored = ignored[None, row, own]
+            matches = Matches(labels[own], scores[own], own_hits, own_ignored, to_find)
+            by_threshold.append(_curves(matches))
+        curves[label] = np.vstack(by_threshold)
     return curves
 
 
 def mean_precisions(curves: dict[int, np.ndarray]) -> tuple[float, float]:
-    """The mAP at an IoU of 0.5, and its mean over all thresholds."""
+    """Return the mAP at an IoU of 0.5, and its mean over all thresholds."""
     precision = np.array(list(curves.values()))
     return float(precision[:, 0].mean()), float(precision.mean())
 
 
 def image_precision(image: Matches) -> float | None:
-    """One image's own AP over all thresholds, with its classes pooled. None for background."""
+    """Return one image's AP over all thresholds with its classes pooled, or None for background."""
     return float(_curves(image).mean()) if len(image.wanted) else None

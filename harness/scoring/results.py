@@ -10,6 +10,8 @@ SCORED = "scored"  # the verdict where there is nothing to compare with
 
 @dataclass(frozen=True)
 class ClassScore:
+    """One class's average precision, at an IoU of 0.5 and over IoUs from 0.5 to 0.95."""
+
     name: str
     boxes: int  # that are labelled
     ap50: float
@@ -19,6 +21,8 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Score:
+    """One detector's mAP, and how it was run."""
+
     map50: float  # in 0..1, at an IoU of 0.5
     map: float  # the mean over IoUs from 0.5 to 0.95
     method: Method
@@ -27,6 +31,8 @@ class Score:
 
 @dataclass(frozen=True)
 class ImageDifference:
+    """An image on which a detector and the one that it is compared with score differently."""
+
     path: str
     size: tuple[int, int]  # width and height
     ap: float  # the image's own, with its classes pooled
@@ -38,6 +44,8 @@ class ImageDifference:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A detector's score on a data set and, with `against`, its comparison with another's."""
+
     verdict: str  # scored; with `against`, pass or fail
     map50: float
     map: float
@@ -56,5 +64,5 @@ class Evaluation:
         return self.verdict != FAIL
 
     def __bool__(self) -> bool:
-        """So that `assert harness.evaluate(...)` cannot pass by accident."""
+        """Be false for a failure, so that `assert harness.evaluate(...)` cannot pass by mistake."""
         return self.passed

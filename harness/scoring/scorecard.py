@@ -12,10 +12,10 @@ from harness.scoring.precision import Matches, curves_by_class, image_precision,
 
 
 class Scorecard:
-    """Add every image before reading a result."""
+    """Collects one detector's matches. Add every image before reading a result, which is cached."""
 
     def __init__(self, class_numbers: np.ndarray, scored: Collection[int]) -> None:
-        """`class_numbers` is as in `ClassMatch`. Only the data set's classes in `scored` count."""
+        """`class_numbers` maps the detector's classes to the data set's. Only `scored` count."""
         self.class_numbers = class_numbers
         self.scored = np.array(sorted(scored))
         self.images: list[Matches] = []

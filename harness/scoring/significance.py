@@ -1,4 +1,4 @@
-"""Whether one way of running a model is clearly better than another on the same images.
+"""Test whether one way of running a model is clearly better than another on the same images.
 
 The mAP of a few dozen images hangs on its rare classes, where one box moves it more than a swap of
 red and blue does. So each image's own AP is compared instead, which pairs the two ways.
@@ -12,9 +12,9 @@ LEAST_GAIN = 0.05
 
 
 def is_clearly_better(winner: np.ndarray, loser: np.ndarray, rivals: int) -> bool:
-    """By Wilcoxon's signed-rank test, with Bonferroni's bound for `rivals`.
+    """Whether `winner` beats `loser` by more than luck. Both hold each image's AP, or NaN.
 
-    Both hold each image's AP, and NaN for background.
+    This is Wilcoxon's signed-rank test, with Bonferroni's bound for the number of `rivals`.
     """
     from scipy.stats import wilcoxon
 

@@ -75,6 +75,7 @@ def head_habits(source: Source, base: CodeBase, who: str) -> Iterator[Difference
 
 
 def _other_decoding(source: Source, head: Layer, base: CodeBase, who: str) -> Iterator[Difference]:
+    """Yield where this head's formulas for boxes are not those that the code base has."""
     wanted = Decoding.of(source.net, head)
     if base.v5 is not None:
         wanted = replace(wanted, v5=base.v5)
