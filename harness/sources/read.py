@@ -54,6 +54,7 @@ def _from_tensors(request: SourceRequest, checkpoint: Checkpoint, net: Network) 
 
 def _from_module(request: SourceRequest, checkpoint: Checkpoint | None, net: Network) -> Source:
     """Open the user's module, or rebuild the pickled one, and read its tensors by its graph."""
+
     def read(model: Model, wanted: SourceRequest) -> Source:
         """Match the model to the cfg, and add a layer for --mean if that is all that it lacks."""
         source = from_model(model, checkpoint, net)
