@@ -27,7 +27,7 @@ def toolkit():
     return Path(cuda.nvcc()).resolve().parents[1]
 
 
-def test_case_25_it_builds_without_a_driver(toolkit):
+def test_the_cuda_build_needs_no_driver(toolkit):
     binary = recipe.build_native(settle({"cuda": True, "cuda_arch": "8.6"}))
     libraries = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
     assert "libcublas" in libraries
@@ -35,7 +35,7 @@ def test_case_25_it_builds_without_a_driver(toolkit):
     assert "not found" not in libraries
 
 
-def test_case_25_an_architecture_that_the_toolkit_lacks(toolkit):
+def test_an_architecture_that_the_toolkit_lacks_is_refused(toolkit):
     with pytest.raises(harness.EngineError, match=r"cannot build for 30\. Choose .* 86"):
         harness.build(engine="native", cuda=True, cuda_arch="30")
 

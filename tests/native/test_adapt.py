@@ -59,7 +59,7 @@ def test_nine_channels(here, golden, fill):
     assert fill == "repeat" or finds_the_three(result)
 
 
-def test_case_20_darknet_is_really_fed_the_fourth_channel(here):
+def test_darknet_is_really_fed_the_fourth_channel(here):
     done = harness.adapt(CHECKPOINT, cfg=CFG, channels=4, fill="mean", output="four")
     bands, scores = np.random.default_rng(0).random((4, 192, 192), np.float32), set()
     for gain in (0, 1):
@@ -69,7 +69,7 @@ def test_case_20_darknet_is_really_fed_the_fourth_channel(here):
     assert len(scores) == 2
 
 
-def test_case_19_one_channel(here):
+def test_a_model_adapted_to_one_channel_still_finds_boxes(here):
     done = harness.adapt(CHECKPOINT, cfg=CFG, channels=1, output="grey")
     assert passed(harness.check(done.weights, cfg=done.cfg, images=SCENE)).boxes_matched
 

@@ -62,7 +62,7 @@ def test_random_modules(names, width, height):
 
 
 @pytest.mark.parametrize("padding", [0, 1])
-def test_case_18_pool_geometry(here, padding):
+def test_a_max_pool_agrees_with_darknet_whatever_its_padding(here, padding):
     layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 2, padding)
     result = passed(exported(lambda: nn.Sequential(*layers), (127, 127)))
     assert all(layer.error is not None for layer in result.layers)
@@ -162,7 +162,7 @@ def test_anchors_in_cells_are_exported_once_confirmed(here):
     ]
 
 
-def test_case_14_wrong_anchors_are_blamed_and_nothing_is_written(here):
+def test_wrong_anchors_are_blamed_and_nothing_is_written(here):
     anchors = [9, 9, 24, 24, 36, 36, 52, 52, 72, 72]
     result = scenes_export(Decoding(), anchors=anchors, masks=[[3, 4], [0, 1]]).result
     assert not list(here.iterdir())
@@ -192,7 +192,7 @@ def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
     assert result.images[0].unmatched
 
 
-def test_case_6_the_order_of_declaration_does_not_matter(here):
+def test_the_order_in_which_modules_are_declared_does_not_matter(here):
     def body(self, x):
         return torch.cat([self.a(self.b(x)), x], 1)
 
@@ -292,7 +292,7 @@ def test_an_input_of_one_pixel(here):
     passed(exported(lambda: nn.Conv2d(3, 4, 1), (1, 1)))
 
 
-def test_case_12_another_target_is_named(here):
+def test_a_target_that_lacks_an_activation_is_refused_and_others_are_named(here):
     with pytest.raises(
         BadInput, match=re.escape("activation=swish. Use --target alexeyab or hank")
     ):

@@ -34,7 +34,7 @@ def result(request, here):
     return result
 
 
-def test_case_16_names_stay_text(result):
+def test_class_names_stay_text_in_every_report(result):
     record = json.loads(Path(FILES["json"]).read_text())
     assert record["schema"] == 1
     assert NAME in {box["name"] for box in record["images"][0]["torch"]}
@@ -68,13 +68,13 @@ def test_the_page_in_a_browser(result, here, width):
         assert [url for url in requests if not url.startswith("data:")] == [page.url]
 
 
-def test_case_1_a_file_that_gives_nan_is_still_reported(here):
+def test_a_file_that_gives_nan_is_still_reported(here):
     Path("bad.weights").write_bytes(bytes(20) + converted()[20:])
     assert harness.demo(weights="bad.weights", **FILES).cause == "header"
     assert json.loads(Path(FILES["json"]).read_text())["smallest_tolerance"] is None
 
 
-def test_case_7_a_large_epsilon(here):
+def test_a_large_epsilon_passes_unless_the_tensors_are_copied_verbatim(here):
     def build():
         model = ShapesYolo()
         for part in model.modules():
@@ -92,7 +92,7 @@ def test_case_7_a_large_epsilon(here):
 @pytest.mark.parametrize(
     ("fit", "how"), [("letterbox", "192×96 at (0, 48)"), ("stretch", "192×192")]
 )
-def test_case_17_a_wide_image(here, fit, how):
+def test_a_wide_image_is_fitted_as_asked_and_boxes_are_in_its_own_pixels(here, fit, how):
     scene = cv2.imread(str(SCENE))
     cv2.imwrite("wide.png", cv2.resize(scene[: len(scene) // 2], (800, 400)))
     (image,) = passed(harness.demo(images="wide.png", fit=fit)).images

@@ -109,7 +109,7 @@ def test_yolov7_tiny_with_reversed_concatenations(here, shared):
     assert any("layers 7, 15, 23, 31, 43, 55, 67, 76, 85." in note for note in result.notes)
 
 
-def test_cases_13_and_14_v5_decoding_with_the_tensors_anchors(here):
+def test_v5_decoding_uses_the_anchors_in_the_models_tensors(here):
     head = detectors.Detect([4], classes=1, strides=[32], anchors=[10, 12])
     head.anchors *= 2  # as training's anchor search would
     head.m[0].weight.data.zero_()

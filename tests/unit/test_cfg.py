@@ -31,7 +31,7 @@ AS_SAVED = {
 
 
 @pytest.mark.parametrize("save", AS_SAVED.values(), ids=AS_SAVED)
-def test_case_11_as_editors_save_them(here, save):
+def test_a_cfg_and_names_are_read_however_an_editor_saved_them(here, save):
     text = TEXT.replace("batch=1\n", "batch=64\n").replace("=12\n", "=12 #x\nfilters=99\n")
     (here / "a.cfg").write_bytes(save("# réseau\n" + text))
     (here / "a.names").write_bytes(save("café\ntraffic light\n猫\n"))
@@ -52,7 +52,7 @@ def test_other_encodings(here):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("=leaky", "=silu", r"line 14, layer 0 .* would silently use relu. Write swish"),  # case 12
+        ("=leaky", "=silu", r"line 14, layer 0 .* would silently use relu. Write swish"),
         ("=leaky", "=Leaky", "Write leaky"),
         ("=leaky", "=leaky # slope 0.1", "comment"),
         ("filters=12", "Filters=12", "would ignore the key 'Filters'"),
@@ -115,7 +115,7 @@ def test_forks_are_known(here):
         return [fork.name for fork in able_forks(net)]
 
     assert runs_on(read_network(CFG)) == list(ALL)
-    assert "pjreddie" not in runs_on(read_network(cfg_file(conv(2, 3, "mish"))))  # case 12
+    assert "pjreddie" not in runs_on(read_network(cfg_file(conv(2, 3, "mish"))))
     assert runs_on(read_network(cfg_file(conv(2, 3, "relu6")))) == ["hank"]
 
 

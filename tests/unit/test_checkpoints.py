@@ -57,13 +57,13 @@ SAME = {
     "module": lambda: prefixed("module."),
     "compiled": lambda: prefixed("_orig_mod.module."),
     "profiled": lambda: state() | {"total_ops": torch.ones(1), "stem.total_params": torch.ones(1)},
-    "numpy": lambda: {"model": state(), "best": np.float64(0.5), "curve": np.arange(3)},  # case 4
+    "numpy": lambda: {"model": state(), "best": np.float64(0.5), "curve": np.arange(3)},
     "namespace": lambda: {
         "net": state(),
         "a": argparse.Namespace(p=Path()),
         "d": collections.defaultdict(list, a=[]),
     },
-    "no ema": lambda: {"model": state(), "ema": None},  # case 5
+    "no ema": lambda: {"model": state(), "ema": None},
     "double": lambda: each(torch.Tensor.double),
     "channels last": lambda: each(
         lambda t: t.to(memory_format=torch.channels_last) if t.ndim == 4 else t
@@ -81,7 +81,7 @@ SAME = {
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("make", SAME.values(), ids=SAME)
-def test_case_3_the_same_bytes(here, make, zipped):
+def test_every_way_of_saving_a_checkpoint_converts_to_the_same_bytes(here, make, zipped):
     file = saved(make(), "model.pth.tar", _use_new_zipfile_serialization=zipped)
     assert converted(file) == converted()
 
@@ -92,7 +92,7 @@ def test_safetensors(here):
 
 
 @pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
-def test_case_5_the_ema_is_chosen(here, dtype):
+def test_the_ema_is_chosen_over_the_model(here, dtype):
     ema = each(lambda t: (t * 1.01).to(dtype))
     file = saved({"model": each(lambda t: t.to(dtype)), "ema": ema})
     notes = harness.convert(file, cfg=CFG, output="a.weights").notes
@@ -128,7 +128,7 @@ def pickled_without_its_code(model, monkeypatch):
         return saved({"model": model})
 
 
-def test_case_4_a_whole_model_whose_code_is_absent(here, monkeypatch):
+def test_a_pickled_model_without_its_code_converts_with_its_own_epsilon(here, monkeypatch):
     model = ShapesYolo()
     model.load_state_dict(state())
     for part in model.modules():

@@ -38,7 +38,7 @@ def as_files(channels=None, order=None, **options):
 @pytest.mark.parametrize("adapted", [as_module, as_files])
 def test_channels(here, adapted):
     grey, wanted = X[:, :1], sample()(X)
-    close(adapted(1)(grey), sample()(grey.repeat(1, 3, 1, 1)))  # case 19
+    close(adapted(1)(grey), sample()(grey.repeat(1, 3, 1, 1)))
     close(adapted(5)(torch.cat([X, X[:, :2]], 1)), wanted)
     close(adapted(7, fill="repeat")(X.repeat(1, 3, 1, 1)[:, :7]), wanted)
     close(adapted(order=[2, 1, 0])(X.flip(1)), wanted)
@@ -81,7 +81,7 @@ def test_a_change_that_cannot_work_leaves_the_model_alone():
     assert model[0].out_channels == len(model[0].weight) == 4
 
 
-def test_case_21_classes_in_files(here):
+def test_adapt_keeps_and_adds_classes_in_the_cfg_names_and_weights(here):
     text = CFG.read_text().replace("classes=3", "classes = 3  # shapes").replace("\n", "\r\n")
     Path("old.cfg").write_bytes(text.encode())
     Path("old.names").write_text("circle\nsquare\ntriangle\n")
@@ -103,7 +103,7 @@ def test_case_21_classes_in_files(here):
 
 
 @pytest.mark.parametrize("factory", [detectors.yolov5n, detectors.yolov7_tiny])
-def test_case_21_classes_in_a_module(factory):
+def test_set_classes_keeps_the_chosen_scores_and_starts_a_new_class_silent(factory):
     model = seeded(factory, entries=85)
     old = model(X)[0]
     new = harness.set_classes(model, 3, keep=[2, 0])(X)[0]
@@ -217,7 +217,7 @@ def test_the_last_layer_of_a_backbones_file_is_not_replaced(here):
     assert harness.adapt(weights, cfg=cfg, into=with_head, output="a").initialised == [2]
 
 
-def test_case_22_shape_tolerant_loading(here):
+def test_load_matching_loads_what_fits_and_reports_the_rest(here):
     def build(channels, outputs):
         return nn.Sequential(
             nn.Conv2d(channels, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, outputs)
@@ -242,13 +242,13 @@ def test_case_22_shape_tolerant_loading(here):
         harness.load_matching(sample(), "model.pth")
 
 
-def test_case_23_seen_starts_at_zero(here):
+def test_adapt_resets_the_count_of_images_seen(here):
     Path("old.weights").write_bytes(struct.pack("<iiiQ", 0, 2, 5, 32_000_000) + converted()[20:])
     done = harness.adapt("old.weights", cfg=CFG, output="a", for_training=False)
     assert done.weights.read_bytes() == converted()
 
 
-def test_case_24_a_full_length_file_for_hank(here):
+def test_a_cutoff_for_hank_gives_a_full_length_file(here):
     part = harness.adapt(CHECKPOINT, cfg=CFG, cutoff=7, output="part").weights.read_bytes()
     whole = harness.adapt("part.weights", cfg=CFG, output="whole").weights.read_bytes()
     assert whole.startswith(part)

@@ -52,22 +52,22 @@ def test_the_golden_pair(here, golden):
     assert data[20:] == golden.weights.read_bytes()[20:]
 
 
-def test_case_1_a_wide_header_that_says_it_is_narrow(here):
+def test_a_wide_header_that_says_it_is_narrow_is_reported(here):
     (here / "a.weights").write_bytes(bytes(20) + converted()[20:])
     assert "darknet reads 16 bytes and shifts" in harness.inspect("a.weights", cfg=CFG).problem
 
 
-def test_case_2_both_header_sizes(here):
+def test_both_header_sizes_give_the_same_tensors(here):
     narrow, wide = back(struct.pack("<4i", 0, 1, 0, 7) + converted()[20:]), back(converted())
     torch.testing.assert_close(narrow, wide, rtol=0, atol=0)
 
 
-def test_case_8_a_cfg_that_ends_in_a_convolution(here):
+def test_a_convolution_at_the_end_of_a_cfg_is_written_too(here):
     cfg = cfg_file(conv(2) + conv(5, 1, "linear", ""))
     assert len(converted(seeded_checkpoint(cfg, here), cfg)) == 20 + 4 * (8 + 54 + 5 + 10)
 
 
-def test_case_9_a_partial_file_under_any_name(here, shared):
+def test_a_partial_file_is_read_under_any_name(here, shared):
     stem = shared / "models/mobilenetv2-yolo-fastest/MobileNetV2-YOLO-Fastest"
     done = harness.convert(f"{stem}.conv.57", cfg=f"{stem}-voc.cfg", output="part.pth")
     assert max(done.layers) < 57
@@ -76,7 +76,7 @@ def test_case_9_a_partial_file_under_any_name(here, shared):
         harness.load(f"{stem}-voc.cfg", f"{stem}.conv.57")
 
 
-def test_case_10_three_different_messages(here):
+def test_other_classes_a_cut_off_file_and_a_web_page_get_their_own_messages(here):
     harness.adapt(CHECKPOINT, cfg=CFG, classes=80, output="eighty")
     with pytest.raises(BadInput, match="would fit classes=3, not 80"):
         back(converted(), "eighty.cfg")
@@ -147,7 +147,7 @@ def _with_variance(layer, variance, eps):
     st.sampled_from([1e-30, 1e-5, 1e-4, 1e-3]),
     st.sampled_from([(EXACT_VARIANCE, 2e-7), (1.0, 1e-5)]),
 )
-def test_case_7_every_formula_gives_pytorchs_gain(exponent, eps, promise):
+def test_every_forks_batch_norm_formula_gives_pytorchs_gain(exponent, eps, promise):
     least_variance, error = promise
     layer = read_network(CFG).layers[0]
     params = _with_variance(layer, 10**exponent, eps)
