@@ -25,12 +25,13 @@ def detector_request(
     if CHECKPOINT not in kinds:
         reason = "it is for a checkpoint"
         source.refuse_options(reason)
+        may_overrule_names = ONNX in kinds and bool(names)
         inapplicable(
             reason,
             model=source.model,
             code=source.code,
             entry=source.entry,
-            trust_cfg=source.trust_cfg or None,
+            trust_cfg=None if may_overrule_names else source.trust_cfg or None,
         )
     if WEIGHTS not in kinds:
         inapplicable("only a .weights file runs in an engine", **engine_options)

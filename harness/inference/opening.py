@@ -5,6 +5,8 @@ Torch is imported only where it is needed, since that takes longer than a few do
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from harness.forks.known import OPENCV
 from harness.forks.support import misreadings
 from harness.formats.fit import read_params
 from harness.formats.layer import dims
-from harness.formats.names import Names, find_names, read_names
+from harness.formats.names import Names, find_names
 from harness.formats.network import Network, at_size, read_network
 from harness.formats.onnx_layout import is_onnx
 from harness.formats.sniff import is_checkpoint
@@ -173,8 +175,7 @@ def _from_checkpoint(request: DetectorRequest, net: Network | None) -> Detector:
     source = in_pytorch.open_source(wanted, net, request.size)
     _require_heads(source.net)
     names = find_names(source.net, request.names, source.names, look_beside=net is not None)
-    if names.conflict and not wanted.trust_cfg:
-        raise BadInput(str(names.conflict))
+    _refuse_conflict(names, request)
     run = one_by_one(in_pytorch.pytorch_predictor(source), str(request.file))
     detector = _detector(request, source.net, names, in_pytorch.computed_by(source), run)
     detector.notes[:0] = source.notes
@@ -195,7 +196,6 @@ def _from_onnx(request: DetectorRequest) -> Detector:
             "convert the model again with it."
         )
     classes = model.candidates(np.zeros((1, *model.shape), np.float32)).scores.shape[1]
-    names = model.names if len(model.names) == classes else []
     return Detector(
         file=str(file),
         cfg=None,
@@ -203,6 +203,23 @@ def _from_onnx(request: DetectorRequest) -> Detector:
         run=one_by_one(model.candidates, str(file)),
         shape=model.shape,
         classes=classes,
-        names=read_names(request.names, classes) if request.names else names,
+        names=_onnx_names(request, model, classes),
         fit=Fit(model.fit, "as the file says") if model.fit and model.fit != CROP else None,
     )
+
+
+def _onnx_names(request: DetectorRequest, model: OnnxModel, classes: int) -> list[str]:
+    """Return the names in the user's file, or else those in the model's metadata."""
+    if not request.names:
+        return model.names if len(model.names) == classes else []
+    # An ONNX file has no cfg. For a file that is given, only the number of classes is asked of one.
+    net = cast(Network, SimpleNamespace(classes=classes))
+    names = find_names(net, request.names, model.names)
+    _refuse_conflict(names, request)
+    return names.labels
+
+
+def _refuse_conflict(names: Names, request: DetectorRequest) -> None:
+    """Refuse a names file that contradicts the model's own names, unless the user insists."""
+    if names.conflict and not request.source.trust_cfg:
+        raise BadInput(str(names.conflict))

@@ -163,3 +163,25 @@ def test_options_and_files_that_do_not_fit_are_refused(weights, files):
     ]:
         with pytest.raises(BadInput, match=message):
             harness.detect(file, images=SCENE, **options)
+
+
+def test_names_that_contradict_an_onnx_files_own_are_refused(weights, files):
+    onnx = files / "shapes.onnx"
+
+    def found(**options):
+        (image,) = harness.detect(onnx, images=SCENE, **options).images
+        return {box.label: box.name for box in image.boxes}
+
+    Path("a.names").write_text("square\ncircle\ntriangle\n")
+    conflict = r"a\.names, line 1: this makes class 0 'square'\. The model calls it 'circle'"
+    with pytest.raises(BadInput, match=conflict):
+        found(names="a.names")
+    with pytest.raises(BadInput, match=conflict):
+        harness.evaluate(onnx, images=files, names="a.names")
+    with pytest.raises(BadInput, match=conflict):
+        harness.evaluate(weights, against=onnx, images=files, names="a.names")
+    assert found(names="a.names", trust_cfg=True) == {0: "square", 1: "circle", 2: "triangle"}
+    Path("a.names").write_text("Kreis\nSquare\nDreieck\n")  # a translation contradicts nothing
+    assert found(names="a.names") == {0: "Kreis", 1: "Square", 2: "Dreieck"}
+    with pytest.raises(BadInput, match="it is for a checkpoint"):
+        found(trust_cfg=True)
