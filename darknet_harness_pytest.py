@@ -24,7 +24,10 @@ _set_aside: dict[str, ModuleType] = {}  # our modules, while the project's own h
 
 @pytest.fixture(scope="session")
 def darknet_check() -> Callable[..., "Result"]:
-    """`harness.check`, failing the test with the diagnosis. Workers share one build."""
+    """Return a function that calls `harness.check`, and fails the test with the diagnosis.
+
+    The workers of pytest-xdist share one build of darknet.
+    """
 
     def check(*args: Any, **options: Any) -> "Result":
         __tracebackhide__ = True
@@ -65,5 +68,6 @@ def _our_package() -> Iterator[None]:
 
 
 def _take_modules() -> dict[str, ModuleType]:
+    """Remove the package that now has our name from `sys.modules`, and return its modules."""
     names = [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]
     return {name: sys.modules.pop(name) for name in names}

@@ -1,1 +1,1 @@
-"""One function for each command."""
+"""The public functions. Each reads its arguments, calls the layers below, and returns a result."""

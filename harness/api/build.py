@@ -1,10 +1,30 @@
 """`build`: make darknet ready ahead of the first check."""
 
-from harness.api.arguments import public
+from dataclasses import dataclass
+
+from harness.api.arguments import EngineOptions
+from harness.api.boundary import public
 from harness.engines import choice
-from harness.engines.job import Description
-from harness.engines.settings import settle
 from harness.files import StrPath
+
+
+@dataclass(frozen=True)
+class Build:
+    """The engine that `build` made ready.
+
+    Attributes:
+        name: Where it runs: docker, native or opencv.
+        fork: Which darknet it is: pjreddie or opencv.
+        build: Its image, binary or version, which is enough to find the same build again.
+        cuda: Whether it runs on a GPU.
+        notes: Sentences for the user, such as why this engine was chosen.
+    """
+
+    name: str
+    fork: str
+    build: str
+    cuda: bool
+    notes: list[str]
 
 
 @public
@@ -16,21 +36,26 @@ def build(
     stock: bool | None = None,
     source: StrPath | None = None,
     base_image: str | None = None,
-) -> Description:
-    """Build darknet, or find it in the cache. A CUDA build needs no GPU.
+) -> Build:
+    """Build darknet now instead of at the first check, or find it in the cache.
 
-    With `engine="opencv"`, fetch our copy of OpenCV 4 if this environment has none.
+    Args:
+        engine: auto, docker, native or opencv. With opencv, fetch our copy of OpenCV 4 if this
+            environment has none.
+        cuda: Build for CUDA. Building needs no GPU.
+        cuda_arch: Its compute capabilities, such as "86,90". Default: this GPU's.
+        stock: Keep darknet's own matrix product.
+        source: Debian's tarball of darknet, or a mirror's URL, where apt cannot fetch it.
+        base_image: The container image to build darknet on.
 
-    `engine`, `cuda`, `cuda_arch`, `stock`, `source` and `base_image` are as for `check`.
+    Returns:
+        The engine that is now ready.
+
+    Raises:
+        BadInput: An option is wrong.
+        EngineError: Darknet could not be built.
     """
-    options = {
-        "cuda": cuda,
-        "cuda_arch": cuda_arch,
-        "stock": stock,
-        "source": source,
-        "base_image": base_image,
-    }
-    settings = settle({"engine": engine, **options})
-    if settings.engine == "opencv":
-        return choice.open_opencv(settings).about
-    return choice.build(settings).about
+    settings = EngineOptions(engine, cuda, cuda_arch, stock, source, base_image).settings()
+    ready = choice.open_opencv(settings) if settings.engine == "opencv" else choice.build(settings)
+    about = ready.about
+    return Build(about.name, about.fork.name, about.build, about.cuda, list(about.notes))

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from numpy.typing import ArrayLike
+from torch import nn
 
-from harness.api.arguments import named_fork, numbers, public
+from harness.api.arguments import EngineOptions, checkpoint_and_model, named_fork, source_request
+from harness.api.boundary import public
 from harness.datasets.opening import open_data_set
-from harness.engines.settings import settle
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath, shipped
 from harness.formats.onnx_layout import is_onnx
@@ -17,7 +19,6 @@ from harness.images.finding import as_paths
 from harness.pipeline.request import OnnxFile, Request
 from harness.pipeline.run import run
 from harness.report import Reports
-from harness.sources.request import SourceRequest
 from harness.tracing.recording.model import ModelSource
 from harness.verify.compare import TOLERANCE
 from harness.verify.result import Result
@@ -31,7 +32,7 @@ _ONNX_USAGE = (
 
 @public
 def check(
-    checkpoint: StrPath | None = None,
+    checkpoint: StrPath | nn.Module | None = None,
     *,
     cfg: StrPath,
     weights: StrPath | None = None,
@@ -73,7 +74,8 @@ def check(
     """Convert a checkpoint or model, or take `weights` from any converter, and prove it in darknet.
 
     Args:
-        checkpoint: A PyTorch checkpoint, or a .weights file to check alone.
+        checkpoint: A PyTorch checkpoint, a module in place of `model`, or a .weights file to
+            check alone.
         cfg: The cfg that will be deployed.
         weights: A file from any converter, to check instead of converting. It may be ONNX.
         output: Where to keep the converted weights if they pass.
@@ -116,67 +118,47 @@ def check(
         The fields of the JSON report. A mismatch is a result that is false, not an exception.
 
     Raises:
-        BadInput: A file or an option is wrong, or a guess has to be settled first.
+        BadInput: A file or an option is wrong, or a guess has to be confirmed first.
         EngineError: Darknet could not be built or run.
     """
     reports = Reports(json, junit, html, picture, summary)
+    engine_options = EngineOptions(
+        engine, cuda, cuda_arch, stock, source, base_image, darknet, image, timeout
+    )
     with reports.even_if_stopped():
-        onnx = None
+        checkpoint, model = checkpoint_and_model(checkpoint, model)
         if is_onnx(checkpoint) or is_onnx(output):
             raise BadInput(_ONNX_USAGE)
+        onnx = None
         if weights and is_onnx(weights):
-            inapplicable(
-                "an ONNX file is checked as it is",
-                output=output,
-                target=target,
-                verbatim=verbatim or None,
-            )
+            reason = "an ONNX file is checked as it is"
+            inapplicable(reason, output=output, target=target, verbatim=verbatim or None)
             if not checkpoint and model is None:
                 raise BadInput(_ONNX_USAGE)
             onnx = OnnxFile(Path(weights), is_ours=False)
             weights = None
         if checkpoint and not weights and not is_checkpoint(checkpoint):
-            checkpoint, weights = None, checkpoint
+            weights = checkpoint
+            checkpoint = None
         if weights:
-            inapplicable(
-                "the weights are checked as they are", output=output, verbatim=verbatim or None
-            )
+            reason = "the weights are checked as they are"
+            inapplicable(reason, output=output, verbatim=verbatim or None)
         if checkpoint or model is None:
             inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
-        paths = as_paths(images)
-        data = open_data_set(paths, Path(labels)) if labels else None
-        if data and paths:  # they may have been a data set's description
-            paths = tuple(each.path for each in data.images)
+
+        image_paths = as_paths(images)
+        data_set = open_data_set(image_paths, Path(labels)) if labels else None
+        if data_set and image_paths:  # they may have been a data set's description
+            image_paths = tuple(each.path for each in data_set.images)
+        reference = source_request(
+            checkpoint, model, code, entry, mapping, bn_eps, trust_cfg, mean, std, bgr
+        )
         request = Request(
-            reference=SourceRequest(
-                checkpoint=checkpoint,
-                model=model,
-                code=code,
-                entry=entry,
-                bn_eps=bn_eps,
-                trust_cfg=trust_cfg,
-                mean=numbers("--mean", mean),
-                std=numbers("--std", std),
-                bgr=bgr,
-                mapping=mapping,
-                may_add_layers=not weights,
-            ),
+            reference=replace(reference, may_add_layers=not weights),
             cfg=cfg,
-            engine=settle(
-                {
-                    "engine": engine,
-                    "cuda": cuda,
-                    "cuda_arch": cuda_arch,
-                    "stock": stock,
-                    "source": source,
-                    "base_image": base_image,
-                    "darknet": darknet,
-                    "image": image,
-                    "timeout": timeout,
-                }
-            ),
+            engine=engine_options.settings(),
             reports=reports,
-            images=paths,
+            images=image_paths,
             weights=weights,
             names=names,
             output=Path(output) if output else None,
@@ -187,7 +169,7 @@ def check(
             threshold=threshold,
             tolerance=tolerance,
             size=size,
-            labels=data,
+            labels=data_set,
             onnx=onnx,
         )
         result = run(request)
@@ -202,4 +184,12 @@ demo = functools.partial(
     model="harness.sample.model:ShapesYolo",
     images=shipped("images/scenes"),
 )
-demo.__doc__ = "`check` on the built-in detector. It takes the same keywords."
+demo.__doc__ = """Run `check` on the built-in detector and its images. It takes the same keywords.
+
+Returns:
+    The result of the check.
+
+Raises:
+    BadInput: An option is wrong.
+    EngineError: Darknet could not be built or run.
+"""

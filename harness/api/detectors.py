@@ -1,40 +1,51 @@
 """What `detect` and `evaluate` share: which of their options go with which kind of file."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from harness.engines.settings import settle
+from harness.api.arguments import EngineOptions, path_or_module
 from harness.errors import inapplicable
 from harness.files import StrPath
 from harness.images.resizing import Size
-from harness.inference.opening import CHECKPOINT, ONNX, WEIGHTS, DetectorRequest, kind_of
+from harness.inference.request import DetectorFile, DetectorRequest, Kind, kind_of
 from harness.sources.request import SourceRequest
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def detector_file(given: "StrPath | nn.Module") -> DetectorFile:
+    found = path_or_module(given)
+    return Path(found) if isinstance(found, str | os.PathLike) else found
 
 
 def detector_request(
-    files: Sequence[StrPath],
+    files: Sequence[DetectorFile],
     cfg: StrPath | None,
     names: StrPath | None,
     size: Size | None,
     source: SourceRequest,
-    engine_options: Mapping[str, Any],
+    engine: EngineOptions,
 ) -> DetectorRequest:
-    """For the first of `files`. An option that suits none of them is refused."""
+    """Return the request for the first of `files`. An option that suits none of them is refused."""
     kinds = set(map(kind_of, files))
-    if CHECKPOINT not in kinds:
+    if Kind.CHECKPOINT not in kinds:
         reason = "it is for a checkpoint"
-        source.refuse_options(reason)
-        may_overrule_names = ONNX in kinds and bool(names)
+        if Kind.MODULE not in kinds:
+            source.refuse_options(reason)
+        may_be_overruled = Kind.MODULE in kinds or (Kind.ONNX in kinds and names)
         inapplicable(
             reason,
+            mapping=source.mapping,
             model=source.model,
             code=source.code,
             entry=source.entry,
-            trust_cfg=None if may_overrule_names else source.trust_cfg or None,
+            trust_cfg=None if may_be_overruled else source.trust_cfg or None,
         )
-    if WEIGHTS not in kinds:
-        inapplicable("only a .weights file runs in an engine", **engine_options)
-    if kinds == {ONNX}:
+    if Kind.WEIGHTS not in kinds:
+        inapplicable("only a .weights file runs in an engine", **engine._asdict())
+    if kinds == {Kind.ONNX}:
         inapplicable("an ONNX file needs no cfg", cfg=cfg)
-    return DetectorRequest(Path(files[0]), cfg, names, size, settle(engine_options), source)
+    return DetectorRequest(files[0], cfg, names, size, engine.settings(), source)

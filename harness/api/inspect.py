@@ -1,97 +1,131 @@
 """`inspect`: what a file holds, and whether it fits a cfg. Only a checkpoint needs torch."""
 
-from dataclasses import dataclass, field
+import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from harness.api.arguments import public
+from harness.api.arguments import path_or_module
+from harness.api.boundary import public
+from harness.api.inspection import FLOAT_BYTES, Inspection, LayerInfo, TensorInfo, WeightsInfo
 from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
 from harness.forks.portability import portability
 from harness.formats.fit import impostor, misfit, unusable
-from harness.formats.layer import Layer, dims
+from harness.formats.layer import Layer
 from harness.formats.network import Network, read_network
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile
+from harness.sources.request import SourceRequest
 
-
-@dataclass
-class Inspection:
-    kind: str  # cfg, weights or checkpoint
-    columns: tuple[str, ...] = ()
-    rows: list[tuple[str, ...]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    problem: str | None = None  # why the file does not fit, or cannot be used
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
 @public
-def inspect(file: StrPath, *, cfg: StrPath | None = None, entry: str | None = None) -> Inspection:
-    """Show what a cfg, a .weights file or a checkpoint holds.
+def inspect(
+    file: "StrPath | nn.Module", *, cfg: StrPath | None = None, entry: str | None = None
+) -> Inspection:
+    """Show what a cfg, a .weights file, a checkpoint or a module holds.
 
     Args:
         file: Any of those.
-        cfg: A cfg that the weights or the checkpoint should fit.
+        cfg: A cfg that the weights, the checkpoint or the module should fit.
         entry: Which model to take, from a checkpoint that holds several.
+
+    Returns:
+        The layers or the tensors. If they do not fit the cfg, its `problem` says why.
+
+    Raises:
+        BadInput: The file cannot be read, or an option does not apply to it.
     """
-    if Path(file).suffix.lower() == ".cfg":
+    file = path_or_module(file)
+    if isinstance(file, str | os.PathLike) and Path(file).suffix.lower() == ".cfg":
         inapplicable(f"{file} is a cfg", cfg=cfg, entry=entry)
-        return _layers("cfg", read_network(file), len(HEADER))
+        return _of_cfg(read_network(file), len(HEADER))
     net = read_network(cfg) if cfg else None
+    if not isinstance(file, str | os.PathLike):
+        return _of_module(file, net, entry)
     if is_checkpoint(file):
-        return _checkpoint(file, net, entry)
+        return _of_checkpoint(file, net, entry)
     inapplicable(f"{file} is not a checkpoint", entry=entry)
-    return _weights(WeightsFile(file), net)
+    return _of_weights(WeightsFile(file), net)
 
 
-def _layers(kind: str, net: Network, header: int) -> Inspection:
-    def row(layer: Layer) -> tuple[str, ...]:
-        offset = f"{header + 4 * layer.start:,}" if layer.arrays else ""
-        arrays = ", ".join(f"{name} {dims(shape)}" for name, shape in layer.arrays.items())
-        return str(layer.index), str(layer.line()), layer.kind, dims(layer.shape), offset, arrays
-
-    size = f"{len(net.layers)} layers on {dims(net.shape)}, with {net.floats:,} weights in "
-    notes = [f"{size}{header + 4 * net.floats:,} bytes.", *portability(net).notes]
+def _of_cfg(net: Network, header_size: int) -> Inspection:
+    forks = portability(net)
     return Inspection(
-        kind,
-        ("layer", "line", "kind", "output", "byte", "arrays"),
-        list(map(row, net.layers)),
-        notes,
+        kind="cfg",
+        cfg=net.file,
+        input_shape=net.shape,
+        floats=net.floats,
+        layers=[_layer_info(layer, header_size) for layer in net.layers],
+        runs_on=forks.runs_on,
+        notes=forks.notes,
     )
 
 
-def _weights(file: WeightsFile, net: Network | None) -> Inspection:
-    problem, header = misfit(file, net) if net else impostor(file), file.header
+def _layer_info(layer: Layer, header_size: int) -> LayerInfo:
+    offset = header_size + FLOAT_BYTES * layer.start if layer.arrays else None
+    return LayerInfo(layer.index, layer.line(), layer.kind, layer.shape, offset, dict(layer.arrays))
+
+
+def _of_weights(file: WeightsFile, net: Network | None) -> Inspection:
+    problem = misfit(file, net) if net else impostor(file)
     if problem and problem.cause == Cause.NOT_WEIGHTS:
-        raise BadInput(f"{problem.message} {problem.fix}")
-    found = _layers("weights", net, header.size) if net else Inspection("weights")
-    found.notes.append(
-        f"{file.size:,} bytes: a {header.size}-byte header with version {header.version} and "
-        f"seen={header.seen}, then {(file.size - header.size) / 4:,.12g} floats."
+        raise BadInput(str(problem))
+    problem = problem or unusable(file, net)
+    header = file.header
+    version = (header.major, header.minor, header.revision)
+    return replace(
+        _of_cfg(net, header.size) if net else Inspection("weights"),
+        kind="weights",
+        weights=WeightsInfo(file.size, header.size, version, header.seen),
+        problem=str(problem) if problem else None,
     )
-    if problem := problem or unusable(file, net):
-        found.problem = f"{problem.message} {problem.fix}"
-    else:
-        found.notes.append(f"It fits {net.file}." if net else "Pass --cfg to see its layers.")
-    return found
 
 
-def _checkpoint(path: StrPath, net: Network | None, entry: str | None) -> Inspection:
+def _of_checkpoint(path: StrPath, net: Network | None, entry: str | None) -> Inspection:
     from harness.checkpoint.load import load_checkpoint
-    from harness.sources.read import read_source
-    from harness.sources.request import SourceRequest
 
-    checkpoint, layers = load_checkpoint(path, entry), {}
-    found = Inspection("checkpoint", ("key", "shape", "type", "layer"), notes=checkpoint.notes)
+    checkpoint = load_checkpoint(path, entry)
+    request = SourceRequest(path, entry=entry)
+    return _of_tensors("checkpoint", checkpoint.tensors, checkpoint.notes, request, net)
+
+
+def _of_module(module: "nn.Module", net: Network | None, entry: str | None) -> Inspection:
+    from harness.tracing.recording.model import unwrapped
+
+    request = SourceRequest(model=module, entry=entry)
+    return _of_tensors("module", unwrapped(module).state_dict(), [], request, net)
+
+
+def _of_tensors(
+    kind: str,
+    tensors: "Mapping[str, Tensor]",
+    notes: list[str],
+    request: SourceRequest,
+    net: Network | None,
+) -> Inspection:
+    """List the tensors and, if there is a cfg, find the layer of each."""
+    from harness.sources.read import read_source
+
+    layer_by_key: dict[str, int] = {}
+    problem = None
     if net:
         try:
-            source = read_source(SourceRequest(path, entry=entry), net)
-            layers = {key: str(i) for i, p in source.params.items() for key in p.keys.values()}
+            source = read_source(request, net)
+            for index, params in source.params.items():
+                layer_by_key |= dict.fromkeys(params.keys.values(), index)
             source.require_agreement()
-            found.notes = [*source.notes, f"It fits {net.file}."]
+            notes = source.notes
         except BadInput as error:
-            found.problem = str(error)
-    for key, tensor in checkpoint.tensors.items():
-        found.rows.append(
-            (key, dims(tensor.shape), str(tensor.dtype).removeprefix("torch."), layers.get(key, ""))
-        )
-    return found
+            problem = str(error)
+    infos = []
+    for key, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        infos.append(TensorInfo(key, tuple(tensor.shape), dtype, layer_by_key.get(key)))
+    cfg = net.file if net else None
+    return Inspection(kind, cfg, tensors=infos, notes=notes, problem=problem)

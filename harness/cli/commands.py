@@ -5,17 +5,21 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import harness
-from harness.cli import options as o
+from harness.cli import options as shared
+from harness.cli import values
 from harness.console import printable, show
 from harness.errors import BadInput
-from harness.facts import claim_lines
+from harness.facts import Claim, claim_lines
 
 if TYPE_CHECKING:
     from harness.verify.result import Result
 
+_MISMATCH = 1  # the exit code
+_VERDICT_COLOURS = {"pass": "green", "fail": "red", "unvalidated": "yellow"}
+
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """Leave the defaults to the Python functions."""
+    """Keep only the options that were typed, which leaves the defaults to the Python functions."""
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
@@ -24,17 +28,28 @@ def _print(*lines: str) -> None:
         show(printable(line))
 
 
-def _verdict(result: "Result") -> int:
+def show_verdict(text: str, headline: str, verdict: str) -> None:
+    """Print a result's text, with its headline in bold and in the verdict's colour."""
+    styled = click.style(headline, _VERDICT_COLOURS.get(verdict), bold=True)
+    show(text.replace(headline, styled))
+
+
+def _show_result(result: "Result") -> None:
     from harness.report.text import headline, text
 
-    head = headline(result)
-    colour = {"pass": "green", "fail": "red"}.get(result.verdict, "yellow")
-    show(text(result).replace(head, click.style(head, colour, bold=True)))
-    return 0 if result.passed else 1
+    show_verdict(text(result), headline(result), result.verdict)
+
+
+def _show_assumed(claims: list[Claim]) -> None:
+    _print(*(f"Assumed: {line}" for line in claim_lines(claims)))
+
+
+def exit_code(is_good: bool) -> int:
+    return 0 if is_good else _MISMATCH
 
 
 class Reporting(click.Command):
-    """A mistyped option must not leave an older report's pass in place."""
+    """A command that writes its reports even for a mistyped option, so no older pass survives."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         typed = list(args)
@@ -61,66 +76,74 @@ def cli() -> None:
 
 
 @cli.command(cls=Reporting)
-@o.CHECK
+@shared.CHECK
 def demo(**options: Any) -> int:
     """Check the built-in detector, and draw its boxes."""
     options["picture"] = options["picture"] or "demo.png"
-    code = _verdict(harness.demo(**given(options)))
+    result = harness.demo(**given(options))
+    _show_result(result)
     _print(f"Both sides' boxes are drawn in {options['picture']}.")
-    return code
+    return exit_code(result.passed)
 
 
 @cli.command(cls=Reporting)
 @click.argument("checkpoint", required=False)
-@o.CFG
-@o.CHECK
+@shared.CFG
+@shared.CHECK
 def check(**options: Any) -> int:
     """Convert, run darknet, and compare boxes and layers with PyTorch."""
-    return _verdict(harness.check(**given(options)))
+    result = harness.check(**given(options))
+    _show_result(result)
+    return exit_code(result.passed)
 
 
 @cli.command(cls=Reporting)
 @click.argument("source")
-@o.CFG
-@o.path(
+@shared.CFG
+@shared.path(
     "-o",
     "--output",
     required=True,
     help="A .weights or .onnx file; on the way back, .pth or .safetensors.",
 )
-@o.VERBATIM
-@o.FOR_TRAINING
-@o.path("--template", help="On the way back, keep this checkpoint's key names and other entries.")
-@o.NAMES
-@o.SOURCE
-@o.ONNX
+@shared.VERBATIM
+@shared.FOR_TRAINING
+@shared.path(
+    "--template", help="On the way back, keep this checkpoint's key names and other entries."
+)
+@shared.NAMES
+@shared.SOURCE
+@shared.ONNX
 def convert(**options: Any) -> int:
     """Turn a checkpoint into .weights, or .weights into a checkpoint or ONNX."""
     done = harness.convert(**given(options))
     if done.result is not None:
-        _verdict(done.result)
+        _show_result(done.result)
         _print(f"Wrote {done.output}." if done else "Nothing was written.")
-        return 0 if done else 1
-    _print(*done.notes, *(f"Assumed: {line}" for line in claim_lines(done.assumed)))
+        return exit_code(bool(done))
+    _print(*done.notes)
+    _show_assumed(done.assumed)
     _print(f"Wrote {done.output}: {len(done.layers)} layers with weights.")
     return 0
 
 
 @cli.command(cls=Reporting)
 @click.argument("checkpoint", required=False)
-@o.path("--cfg", help="With a .weights file: write that pair again, for --target.")
-@click.option("--size", type=o.size, metavar="WxH", help="The input's size. Default: as trained.")
-@click.option("--channels", type=int, help="The input's channels. Default: the model's.")
-@o.STEM
-@o.TARGET
-@o.FOR_TRAINING
-@o.MODEL
-@o.UNTRAINED
-@click.option("--anchors", type=o.numbers, metavar="W,H,...", help="In pixels, as in a cfg.")
+@shared.path("--cfg", help="With a .weights file: write that pair again, for --target.")
 @click.option(
-    "--masks", type=o.masks, metavar="3,4,5/0,1,2", help="For each head in the model's order."
+    "--size", type=values.size, metavar="WxH", help="The input's size. Default: as trained."
 )
-@click.option("--decode", type=o.choice("v3", "v5"), help="How raw heads become boxes.")
+@click.option("--channels", type=int, help="The input's channels. Default: the model's.")
+@shared.STEM
+@shared.TARGET
+@shared.FOR_TRAINING
+@shared.MODEL
+@shared.UNTRAINED
+@click.option("--anchors", type=values.numbers, metavar="W,H,...", help="In pixels, as in a cfg.")
+@click.option(
+    "--masks", type=values.masks, metavar="3,4,5/0,1,2", help="For each head in the model's order."
+)
+@click.option("--decode", type=shared.choice("v3", "v5"), help="How raw heads become boxes.")
 @click.option("--scale-xy", type=float, help="The heads' scale_x_y.")
 @click.option(
     "--softmax/--no-softmax",
@@ -128,75 +151,77 @@ def convert(**options: Any) -> int:
     help="Whether class scores are a softmax. Default: if a classifier has names.",
 )
 @click.option("--raw", is_flag=True, help="End at the last convolutions, for your code to decode.")
-@o.NAMES
+@shared.NAMES
 @click.option("--validate/--no-validate", default=True, help="Run the export in an engine.")
-@o.RUN
+@shared.RUN
 def export(**options: Any) -> int:
     """Write a pickled model or your nn.Module as a cfg and weights, and validate them."""
     done = harness.export(**given(options))
-    if done.result is None:
-        _print(*done.notes)
-    elif _verdict(done.result):
-        _print("Nothing was written.")
-        return 1
-    _print(f"Wrote {done.cfg} and {done.weights}.")
-    return 0
+    _show_result(done.report)
+    _print(f"Wrote {done.cfg} and {done.weights}." if done else "Nothing was written.")
+    return exit_code(bool(done))
 
 
 @cli.command()
 @click.argument("source")
-@o.CFG
-@o.STEM
+@shared.CFG
+@shared.STEM
 @click.option("--channels", type=int, help="The new number of input channels.")
 @click.option(
     "--fill",
-    type=o.choice("zeros", "normal", "mean", "repeat"),
+    type=shared.choice("zeros", "normal", "mean", "repeat"),
     help="Their kernels. Default: zeros.",
 )
 @click.option(
-    "--channel-order", type=o.indices, metavar="2,1,0", help="Select or reorder the old ones."
+    "--channel-order", type=values.indices, metavar="2,1,0", help="Select or reorder the old ones."
 )
 @click.option(
-    "--keep-classes", type=o.words, metavar="0,2,16", help="By number or name, in the new order."
+    "--keep-classes",
+    type=values.words,
+    metavar="0,2,16",
+    help="By number or name, in the new order.",
 )
 @click.option("--classes", type=int, help="The new number of classes.")
-@o.NAMES
-@click.option("--new-names", type=o.words, metavar="A,B", help="Names for the added classes.")
-@click.option("--layers", type=o.indices, metavar="0-9,14", help="Take only these layers.")
+@shared.NAMES
+@click.option("--new-names", type=values.words, metavar="A,B", help="Names for the added classes.")
+@click.option("--layers", type=values.indices, metavar="0-9,14", help="Take only these layers.")
 @click.option(
     "--cutoff", type=int, help="Take the layers below this one, as `darknet partial` does."
 )
-@o.path("--into", help="Put them into this other cfg, at the same indices.")
-@o.path("--rest", help="Take the other layers from here. Default: initialise them.")
-@click.option("--target", type=o.choice(*o.FORKS[:3]), help="The fork that will train the files.")
-@o.FOR_TRAINING
+@shared.path("--into", help="Put them into this other cfg, at the same indices.")
+@shared.path("--rest", help="Take the other layers from here. Default: initialise them.")
+@click.option(
+    "--target", type=shared.choice(*shared.DARKNETS), help="The fork that will train the files."
+)
+@shared.FOR_TRAINING
 @click.option("--seed", type=int, help="For all that is random. Default: 0.")
-@o.SOURCE
+@shared.SOURCE
 def adapt(**options: Any) -> int:
     """Change a model's input channels or classes, or take some of its layers."""
     done = harness.adapt(**given(options))
-    _print(*done.notes, f"Wrote {done.cfg} and {done.weights}{', with names' * bool(done.names)}.")
+    _show_assumed(done.assumed)
+    with_names = ", with names" if done.names else ""
+    _print(*done.notes, f"Wrote {done.cfg} and {done.weights}{with_names}.")
     return 0
 
 
 @cli.command()
 @click.argument("file")
-@o.path("--cfg", help="Say whether the file fits this cfg.")
-@o.ENTRY
+@shared.path("--cfg", help="Say whether the file fits this cfg.")
+@shared.ENTRY
 def inspect(**options: Any) -> int:
     """Show what a cfg, a .weights file or a checkpoint holds."""
     found = harness.inspect(**options)
-    table = [found.columns, *found.rows] if found.rows else []
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    _print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), *found.notes)
-    _print(*filter(None, [found.problem]))
-    return 1 if found.problem else 0
+    _print(str(found))
+    if found.kind == "weights" and not (found.cfg or found.problem):
+        _print("Pass --cfg to see its layers.")
+    return exit_code(not found.problem)
 
 
 @cli.command()
-@o.BUILD
+@shared.BUILD
 def build(**options: Any) -> int:
     """Build darknet now, instead of at the first check."""
-    about = harness.build(**options)
-    _print(*about.notes, f"Ready ({about.name}): {about.build}")
+    ready = harness.build(**options)
+    _print(*ready.notes, f"Ready ({ready.name}): {ready.build}")
     return 0

@@ -1,17 +1,19 @@
-"""Options that several commands share, and the types of their values."""
+"""Options that several commands share."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
+from harness.cli import values
 from harness.engines.settings import ENGINES
 
 Decorator = Callable[[Any], Any]
 
 
 def group(*options: Decorator) -> Decorator:
+    """Join options into one decorator, which lists them in this order."""
+
     def apply(command: Any) -> Any:
         for option in reversed(options):
             command = option(command)
@@ -20,43 +22,17 @@ def group(*options: Decorator) -> Decorator:
     return apply
 
 
-def choice(*values: str) -> click.Choice[str]:
-    return click.Choice(values, case_sensitive=False)
-
-
-def words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",") if word.strip()]
-
-
-def numbers(text: str) -> list[float]:
-    return [float(word) for word in text.replace(",", " ").split()]
-
-
-def indices(text: str) -> list[int]:
-    found: list[int] = []
-    for word in words(text):
-        match = re.fullmatch(r"(\d{1,5})(?:\s*-\s*(\d{1,5}))?", word)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise ValueError(f"expected numbers or ranges such as 0,2,5-9, found {word!r}")
-        found += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return found
-
-
-def masks(text: str) -> list[list[int]]:
-    return [indices(part) for part in text.split("/")]
-
-
-def size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX×]\s*(\d+))?\s*", text)):
-        raise ValueError(f"expected a width and a height such as 416x320, found {text!r}")
-    return int(match[1]), int(match[2] or match[1])
+def choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
 
 
 def path(*names: str, help: str, metavar: str = "FILE", **more: Any) -> Decorator:
+    """Declare an option that takes a path. The Python function checks it, not click."""
     return click.option(*names, metavar=metavar, help=help, **more)
 
 
 def flag(name: str, help: str) -> Decorator:
+    """Declare a switch, which is None unless it is typed."""
     return click.option(name, is_flag=True, default=None, help=help)
 
 
@@ -76,7 +52,8 @@ FOR_TRAINING = click.option(
     help="Write files that darknet can train. Default: only for adapt.",
 )
 UNTRAINED = flag("--untrained", "Write a model's weights even if they are freshly initialised.")
-FORKS = ("pjreddie", "alexeyab", "hank", "opencv")
+DARKNETS = ("pjreddie", "alexeyab", "hank")
+FORKS = (*DARKNETS, "opencv")
 TARGET = click.option("--target", type=choice(*FORKS), help="The fork to write for.")
 ENTRY = click.option("--entry", metavar="NAME", help="Which model, in a checkpoint with several.")
 MODEL = group(
@@ -89,9 +66,12 @@ MODEL = group(
     ENTRY,
     click.option("--bn-eps", type=float, help="The batch-norm epsilon that it was trained with."),
     click.option(
-        "--mean", type=numbers, metavar="R,G,B", help="Subtracted from 0..1 before the model."
+        "--mean",
+        type=values.numbers,
+        metavar="R,G,B",
+        help="Subtracted from 0..1 before the model.",
     ),
-    click.option("--std", type=numbers, metavar="R,G,B", help="Divided by, after --mean."),
+    click.option("--std", type=values.numbers, metavar="R,G,B", help="Divided by, after --mean."),
     click.option("--bgr/--rgb", default=None, help="The order of the model's colour channels."),
     flag("--trust-cfg", "Believe the cfg and the options over what the checkpoint suggests."),
 )
@@ -142,7 +122,7 @@ RUN = group(
 )
 ONNX = group(
     click.option(
-        "--size", type=size, metavar="WxH", help="The ONNX file's input. Default: the cfg's."
+        "--size", type=values.size, metavar="WxH", help="The ONNX file's input. Default: the cfg's."
     ),
     flag("--raw-heads", "End the ONNX file before the heads, for your code to decode."),
     click.option(
@@ -168,7 +148,9 @@ CHECK = group(
     UNTRAINED,
     SOURCE,
     path("--labels", metavar="PATH", help="Score the alternatives to each assumed fact on these."),
-    click.option("--size", type=size, metavar="WxH", help="The input's size. Default: the cfg's."),
+    click.option(
+        "--size", type=values.size, metavar="WxH", help="The input's size. Default: the cfg's."
+    ),
     click.option(
         "--fit",
         type=choice("letterbox", "stretch", "crop"),

@@ -25,15 +25,17 @@ Image = Path | np.ndarray
 # As in COCO's own evaluation, and in most published figures.
 SCORING_THRESHOLD = 0.001
 SCORING_BOXES = 100
-_READ_AHEAD = 4  # images
-_COLOUR = 3
+_READ_AHEAD = 4  # images: enough to keep the network busy, and few enough for memory
+COLOUR_CHANNELS = 3
 _RESIZE_OVERSHOOT = 0.25  # a bicubic resize leaves floats a little outside 0..1
 
 
 @dataclass(frozen=True)
 class Fit:
-    how: str
-    origin: str
+    """How an image is brought to the network's size, and why that way."""
+
+    how: str  # LETTERBOX or STRETCH
+    origin: str  # such as "as the cfg says"
 
 
 USUAL_FIT = Fit(STRETCH, "as the newer forks do by default")
@@ -41,6 +43,8 @@ USUAL_FIT = Fit(STRETCH, "as the newer forks do by default")
 
 @dataclass
 class Detector:
+    """A network that is ready to run, whichever kind of file it came from."""
+
     file: str
     cfg: str | None
     computed_by: str
@@ -73,6 +77,7 @@ class Choices:
             raise BadInput(f"Expected --max-boxes of 1 or more, found {self.max_boxes}.")
 
     def method(self, detector: Detector, default: Fit = USUAL_FIT) -> Method:
+        """Describe how `detector` is to be run. `default` applies if nothing else gives a fit."""
         fit = Fit(self.fit, "from --fit") if self.fit else detector.fit or default
         _, height, width = detector.shape
         return Method(
@@ -89,7 +94,7 @@ class Choices:
 
 
 def one_by_one(predict: Callable[[np.ndarray], Candidates], file: str) -> Runner:
-    """For a network in this process, which takes one image as 1×C×H×W floats."""
+    """Make a runner of a network in this process, which takes one image as 1×C×H×W floats."""
 
     def run(images: Iterable[np.ndarray], threshold: float) -> Generator[Detections, None, None]:
         for pixels in images:
@@ -108,7 +113,7 @@ def not_finite(file: str) -> BadInput:
 def find_boxes(
     detector: Detector, method: Method, images: Sequence[Image]
 ) -> Generator[ImageBoxes, None, None]:
-    """For each image in turn. Only a few images are in memory at a time."""
+    """Yield each image's boxes in turn. Only a few images are in memory at a time."""
     placements: deque[Placement] = deque()
 
     def fitted() -> Iterator[np.ndarray]:
@@ -129,7 +134,10 @@ def find_boxes(
 
 
 def in_image(found: Detections, placement: Placement) -> ImageBoxes:
-    """Cut off at the image's edges. A box that lay wholly in the padding is dropped."""
+    """Bring boxes to the image's own pixels, and cut them off at its edges.
+
+    A box that lay wholly in the padding is dropped.
+    """
     boxes = placement.to_image(found.boxes)
     start = boxes[:, :2].clip(0, placement.size)
     end = (boxes[:, :2] + boxes[:, 2:]).clip(0, placement.size)
@@ -140,7 +148,7 @@ def in_image(found: Detections, placement: Placement) -> ImageBoxes:
 def _read_ahead(
     detector: Detector, how: str, images: Sequence[Image]
 ) -> Iterator[tuple[np.ndarray, Placement]]:
-    """Decode in a thread, while the network works on an earlier image."""
+    """Yield each fitted image. A thread decodes it while the network works on an earlier image."""
 
     def read(number: int) -> tuple[np.ndarray, Placement]:
         image = images[number]
@@ -148,8 +156,9 @@ def _read_ahead(
         pixels = pixels_of(image, name, detector.shape[0])
         return fit_pixels(pixels, name, detector.shape, how, detector.aligns_corners)
 
+    first = range(min(_READ_AHEAD, len(images)))
     with ThreadPoolExecutor(1) as pool:
-        waiting = deque(pool.submit(read, n) for n in range(min(_READ_AHEAD, len(images))))
+        waiting = deque(pool.submit(read, number) for number in first)
         for number in range(len(images)):
             if number + _READ_AHEAD < len(images):
                 waiting.append(pool.submit(read, number + _READ_AHEAD))
@@ -157,19 +166,23 @@ def _read_ahead(
 
 
 def pixels_of(image: Image, name: str, channels: int) -> np.ndarray:
-    """As `decode`. A check may make up the bands that a picture lacks, but boxes need real ones."""
+    """Decode an image, and refuse it if it lacks channels that the network takes.
+
+    A check may make up the bands that a picture lacks, but boxes need real ones.
+    """
     pixels = decode(image, channels) if isinstance(image, Path) else _from_users_array(image, name)
-    if pixels.shape[2] == _COLOUR and channels not in (1, _COLOUR):
+    if pixels.shape[2] == COLOUR_CHANNELS and channels not in (1, COLOUR_CHANNELS):
         raise BadInput(
-            f"{name}: expected {channels} channels, as the network takes, found {_COLOUR}. Pass "
-            "TIFF or .npy files with all of them."
+            f"{name}: expected {channels} channels, as the network takes, found "
+            f"{COLOUR_CHANNELS}. Pass TIFF or .npy files with all of them."
         )
     return pixels
 
 
 def _from_users_array(array: np.ndarray, name: str) -> np.ndarray:
+    """Take an array as an image. Floats in 0..255 are refused, since they would find nonsense."""
     pixels = from_array(name, array)
-    if pixels.dtype != np.uint8 and pixels.shape[2] <= _COLOUR:
+    if pixels.dtype != np.uint8 and pixels.shape[2] <= COLOUR_CHANNELS:
         is_in_range = pixels.min() >= -_RESIZE_OVERSHOOT and pixels.max() <= 1 + _RESIZE_OVERSHOOT
         if array.dtype.kind == "i" or not is_in_range:
             raise BadInput(

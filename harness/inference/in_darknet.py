@@ -23,6 +23,8 @@ _VALUES_A_JOB = 64 << 20  # which bounds the scratch folder. Darknet starts anew
 
 @dataclass
 class DarknetRunner:
+    """A `Runner` that hands the images to darknet in jobs of a bounded size."""
+
     engine: Engine
     net: Network
     weights: Path
@@ -32,11 +34,11 @@ class DarknetRunner:
         self, images: Iterable[np.ndarray], threshold: float
     ) -> Generator[Detections, None, None]:
         remaining = iter(images)
-        count = max(1, _VALUES_A_JOB // math.prod(self.net.shape))
+        images_a_job = max(1, _VALUES_A_JOB // math.prod(self.net.shape))
         while True:
             with scratch() as folder:
                 job = Job(folder, self.net, self.timeout, threshold)
-                for pixels in islice(remaining, count):
+                for pixels in islice(remaining, images_a_job):
                     job.add_image(pixels)
                 if not job.images:
                     return
@@ -49,7 +51,10 @@ class DarknetRunner:
                         yield self._one_image(records, threshold)
 
     def _one_image(self, records: Iterator[Record], threshold: float) -> Detections:
-        """The earliest stage that the engine shows, so that all engines are suppressed alike."""
+        """Read one image's boxes.
+
+        They come from the earliest stage that the engine shows, so that all are suppressed alike.
+        """
         net = self.net
         wanted = {CANDIDATES, PRINTED, *(head.index for head in net.heads)}
         held = {}
@@ -58,11 +63,12 @@ class DarknetRunner:
                 break
             if tag in wanted:
                 held[tag] = values
-        if any(np.isnan(values).any() for tag, values in held.items() if tag >= 0):
+        head_outputs = [held[head.index] for head in net.heads if head.index in held]
+        if any(np.isnan(output).any() for output in head_outputs):
             raise not_finite(str(self.weights))
         if CANDIDATES in held:
             return self._in_shares(Detections.from_rows(held[CANDIDATES]))
-        if all(head.index in held for head in net.heads):
+        if len(head_outputs) == len(net.heads):
             heads = [decode(head, held[head.index], net.shape) for head in net.heads]
             return joined(heads).above(threshold)
         if not self.engine.about.fork.writes_json:
@@ -73,6 +79,7 @@ class DarknetRunner:
         return Detections.from_rows(held[PRINTED])
 
     def _in_shares(self, found: Detections) -> Detections:
+        """Return the boxes as shares of the network's input."""
         if self.net.heads[0].kind != "detection":
             return found
         _, height, width = self.net.shape  # only this kind of head gives pixels

@@ -14,12 +14,14 @@ from harness.images import STRETCH
 
 
 def available() -> bool:
+    """Whether the packages of the `onnx` extra are installed."""
     return all(map(find_spec, ("onnx", "onnxruntime")))
 
 
 def converted_predictor(
     net: Network, params: Mapping[int, Params]
 ) -> Callable[[np.ndarray], Candidates]:
+    """Convert the network to ONNX, and return a function that runs it on one image."""
     from harness.onnx_writer import require_writable, to_onnx
 
     require_writable(net, raw_heads=False)

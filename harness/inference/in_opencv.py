@@ -18,7 +18,7 @@ _FIRST_SCORE = 5  # in a row, after the box and its objectness
 
 
 def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Candidates]:
-    """For an environment that has OpenCV 4."""
+    """Return a function that runs the files on one image. The environment must have OpenCV 4."""
     cv2 = users_opencv()
     with scratch() as folder:
         link_or_copy(weights, folder / WEIGHTS)

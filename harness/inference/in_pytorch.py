@@ -20,7 +20,10 @@ from harness.verify.sides import Side, side_of
 
 
 def open_source(request: SourceRequest, net: Network | None, size: Size | None) -> Source:
-    """Without a cfg, the model is traced as for an export, which finds its boxes or its heads."""
+    """Read a checkpoint or a module.
+
+    Without a cfg, the model is traced as for an export, which finds its boxes or its heads.
+    """
     if net:
         source = read_source(replace(request, may_add_layers=True), net)
     else:
@@ -33,10 +36,12 @@ def open_source(request: SourceRequest, net: Network | None, size: Size | None) 
 
 
 def has_own_boxes(source: Source) -> bool:
+    """Whether the model's own code gives boxes, and not only raw heads."""
     return bool(source.binding and source.binding.decoder)
 
 
 def computed_by(source: Source) -> str:
+    """Say what computes the boxes, for the report."""
     if has_own_boxes(source):
         how = "the model's own code, boxes included"
     elif source.binding:
@@ -47,11 +52,13 @@ def computed_by(source: Source) -> str:
 
 
 def pytorch_predictor(source: Source) -> Callable[[np.ndarray], Candidates]:
+    """Return a function that runs PyTorch's side on one image."""
     side = side_of(source, source.net)
     return lambda image: _candidates(side, image)
 
 
 def _candidates(side: Side, image: np.ndarray) -> Candidates:
+    """Return the model's own boxes or, if it gives none, our decoding of its heads."""
     heads = []
 
     def keep_heads(layer: Layer, output: torch.Tensor) -> None:

@@ -1,9 +1,9 @@
-"""Open a detector's file, and choose what computes its boxes.
+"""Open a detector's file or module, and choose what computes its boxes.
 
 Torch is imported only where it is needed, since that takes longer than a few dozen images do.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import cast
@@ -27,60 +27,52 @@ from harness.formats.onnx_layout import is_onnx
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile
 from harness.images import CROP, LETTERBOX, STRETCH
-from harness.images.resizing import Size
 from harness.inference import in_onnx
-from harness.inference.detector import Detector, Fit, Runner, one_by_one
+from harness.inference.detector import COLOUR_CHANNELS, Detector, Fit, Runner, one_by_one
 from harness.inference.in_darknet import DarknetRunner
 from harness.inference.in_opencv import opencv_predictor
-from harness.sources.request import SourceRequest
-
-WEIGHTS, ONNX, CHECKPOINT = "weights", "onnx", "checkpoint"
-# Images. For Yolo-Fastest the conversion takes 2.5 s, and saves 6 ms an image against OpenCV.
-LONG_RUN = 500
-_COLOUR = 3
-
-
-@dataclass(frozen=True)
-class DetectorRequest:
-    file: Path
-    cfg: StrPath | None
-    names: StrPath | None
-    size: Size | None
-    engine: Settings  # for a .weights file
-    source: SourceRequest  # for a checkpoint
-    is_long_run: bool = False  # so that converting a .weights file to ONNX first pays
-
-
-def kind_of(file: StrPath) -> str:
-    if is_onnx(file):
-        return ONNX
-    return CHECKPOINT if is_checkpoint(file) else WEIGHTS
-
-
-def namesake_cfg(file: Path, source: SourceRequest) -> Path | None:
-    """The cfg beside a file and named as it is, unless the user's own code says it all."""
-    kind = kind_of(file)
-    if kind == ONNX or (kind == CHECKPOINT and source.names_a_module):
-        return None
-    # `convert` writes the first where the weights do not fit the user's own.
-    suffixes = (".deploy.cfg", ".cfg") if kind == WEIGHTS else (".cfg",)
-    return next(filter(Path.is_file, map(file.with_suffix, suffixes)), None)
+from harness.inference.request import DetectorFile, DetectorRequest, Kind, kind_of
 
 
 def open_detector(request: DetectorRequest) -> Detector:
-    kind = kind_of(request.file)
-    if kind == ONNX:
-        return _from_onnx(request)
-    net = None
-    if cfg := request.cfg or namesake_cfg(request.file, request.source):
-        net = read_network(cfg)
-        net = at_size(net, request.size) if request.size else net
-        _require_heads(net)
-    if kind == CHECKPOINT:
-        return _from_checkpoint(request, net)
+    file = request.file
+    if isinstance(file, Path) and is_onnx(file):
+        return _from_onnx(file, request)
+    net = _network(request)
+    if not isinstance(file, Path) or is_checkpoint(file):
+        return _from_pytorch(request, net)
     if not net:
-        raise BadInput(f"{request.file}: a .weights file needs its cfg. Pass it as --cfg.")
-    return _from_weights(request, net)
+        raise BadInput(f"{file}: a .weights file needs its cfg. Pass it as --cfg.")
+    return _from_weights(file, request, net)
+
+
+def open_baseline(
+    first: DetectorRequest, detector: Detector, file: DetectorFile, cfg: StrPath | None
+) -> Detector:
+    """Open the file that `detector` is compared with. What it does not say is taken from that."""
+    request = replace(first, file=file)
+    cfg = cfg or request.namesake_cfg()
+    if not cfg and kind_of(first.file) == Kind.ONNX:  # for which --cfg cannot have been meant
+        cfg = first.cfg
+    if not cfg and (first.cfg or not request.has_own_code):
+        cfg = detector.cfg
+    size = first.size
+    if not cfg and kind_of(file) != Kind.ONNX:
+        _, height, width = detector.shape
+        size = (width, height)
+    return open_detector(replace(request, cfg=cfg, size=size))
+
+
+def _network(request: DetectorRequest) -> Network | None:
+    """Read the cfg that was given or lies beside the file, at the size that was asked for."""
+    cfg = request.cfg or request.namesake_cfg()
+    if not cfg:
+        return None
+    net = read_network(cfg)
+    if request.size:
+        net = at_size(net, request.size)
+    _require_heads(net)
+    return net
 
 
 def _require_heads(net: Network) -> None:
@@ -98,7 +90,7 @@ def _detector(
     if net.states_fit:
         fit = Fit(LETTERBOX if net.letter_box else STRETCH, "as the cfg says")
     return Detector(
-        file=str(request.file),
+        file=request.title,
         cfg=net.file,
         computed_by=computed_by,
         run=run,
@@ -111,27 +103,33 @@ def _detector(
     )
 
 
-def _from_weights(request: DetectorRequest, net: Network) -> Detector:
-    params = read_params(WeightsFile(request.file), net)  # an engine would run a misfit too
+def _from_weights(file: Path, request: DetectorRequest, net: Network) -> Detector:
+    params = read_params(WeightsFile(file), net)  # an engine would run a misfit too
     names = find_names(net, request.names)
     if request.is_long_run and _is_left_to_us(request.engine) and in_onnx.available():
-        run = one_by_one(in_onnx.converted_predictor(net, params), str(request.file))
+        run = one_by_one(in_onnx.converted_predictor(net, params), str(file))
         return _detector(request, net, names, "ONNX Runtime, on our conversion of it", run)
-    engine = _engine(request.engine, net)
-    if not engine:
-        from harness.inference import in_pytorch
-        from harness.sources.source import Source
+    if engine := _engine(request.engine, net):
+        return _in_engine(file, request, net, names, engine)
+    from harness.inference import in_pytorch
+    from harness.sources.source import Source
 
-        source = Source(net, params)
-        run = one_by_one(in_pytorch.pytorch_predictor(source), str(request.file))
-        return _detector(request, net, names, in_pytorch.computed_by(source), run)
+    source = Source(net, params)
+    run = one_by_one(in_pytorch.pytorch_predictor(source), str(file))
+    return _detector(request, net, names, in_pytorch.computed_by(source), run)
+
+
+def _in_engine(
+    file: Path, request: DetectorRequest, net: Network, names: Names, engine: Engine
+) -> Detector:
     about = engine.about
     if about.fork == OPENCV and opencv.users_opencv():
-        run = one_by_one(opencv_predictor(net, request.file), str(request.file))
-        detector = _detector(request, net, names, f"{about.build}, with its darknet reader", run)
+        run = one_by_one(opencv_predictor(net, file), str(file))
+        computed_by = f"{about.build}, with its darknet reader"
     else:
-        run = DarknetRunner(engine, net, request.file, request.engine.timeout)
-        detector = _detector(request, net, names, f"{about.fork.title} ({about.build})", run)
+        run = DarknetRunner(engine, net, file, request.engine.timeout)
+        computed_by = f"{about.fork.title} ({about.build})"
+    detector = _detector(request, net, names, computed_by, run)
     if request.engine.names_a_fork:  # it is what they deploy on, so images are fitted its way
         detector.aligns_corners = about.fork.aligns_corners
         if about.fork.always_letterboxes:
@@ -142,11 +140,12 @@ def _from_weights(request: DetectorRequest, net: Network) -> Detector:
 
 
 def _is_left_to_us(settings: Settings) -> bool:
+    """Whether the user has asked for no particular engine."""
     return settings.engine == "auto" and not settings.cuda and not settings.names_a_fork
 
 
 def _engine(settings: Settings, net: Network) -> Engine | None:
-    """The user's choice, or else OpenCV where it can. None leaves the file to our reference."""
+    """Return the user's choice, or else OpenCV where it can. None stands for our own module."""
     if own := named_engine(settings):
         if wrong := misreadings(net, own.about.fork):
             raise Unsupported(f"{wrong[0].message} Name another engine, or none.")
@@ -168,17 +167,23 @@ def _suppresses_by_itself(engine: Engine, net: Network) -> bool:
     return has_region and bool(fork.region_overlap or fork.permutes_region)
 
 
-def _from_checkpoint(request: DetectorRequest, net: Network | None) -> Detector:
+def _from_pytorch(request: DetectorRequest, net: Network | None) -> Detector:
+    """Open a checkpoint or a module."""
     from harness.inference import in_pytorch
 
-    wanted = replace(request.source, checkpoint=request.file)
+    if isinstance(request.file, Path):
+        wanted = replace(request.source, checkpoint=request.file)
+    else:  # the options that are dropped here are for a checkpoint that it is compared with
+        wanted = replace(
+            request.source, checkpoint=None, model=request.file, code=None, entry=None, mapping=None
+        )
     source = in_pytorch.open_source(wanted, net, request.size)
     _require_heads(source.net)
     names = find_names(source.net, request.names, source.names, look_beside=net is not None)
     _refuse_conflict(names, request)
-    run = one_by_one(in_pytorch.pytorch_predictor(source), str(request.file))
+    run = one_by_one(in_pytorch.pytorch_predictor(source), request.title)
     detector = _detector(request, source.net, names, in_pytorch.computed_by(source), run)
-    detector.notes[:0] = source.notes
+    detector.notes = source.notes + detector.notes
     if not net:
         detector.cfg = None
     if source.letterboxed and not (net and net.states_fit):
@@ -186,16 +191,17 @@ def _from_checkpoint(request: DetectorRequest, net: Network | None) -> Detector:
     return detector
 
 
-def _from_onnx(request: DetectorRequest) -> Detector:
-    file = request.file
-    wanted = (_COLOUR, request.size[1], request.size[0]) if request.size else None
+def _from_onnx(file: Path, request: DetectorRequest) -> Detector:
+    wanted = (COLOUR_CHANNELS, request.size[1], request.size[0]) if request.size else None
     model = OnnxModel(file, wanted)
-    if wanted and wanted[1:] != model.shape[1:]:
+    _, height, width = model.shape
+    if wanted and wanted[1:] != (height, width):
         raise BadInput(
-            f"{file}: it takes only {dims(model.shape[:0:-1])} pixels. Leave out --size, or "
+            f"{file}: it takes only {dims((width, height))} pixels. Leave out --size, or "
             "convert the model again with it."
         )
-    classes = model.candidates(np.zeros((1, *model.shape), np.float32)).scores.shape[1]
+    blank = np.zeros((1, *model.shape), np.float32)
+    classes = model.candidates(blank).scores.shape[1]
     return Detector(
         file=str(file),
         cfg=None,

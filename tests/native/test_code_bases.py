@@ -48,7 +48,7 @@ def test_the_advice_gives_eriks_own_boxes(here, body):
 def test_erik_ignores_scale_x_y_under_new_coords_too(here):
     model, file = trained_by_erik(detector(head="new_coords=1 scale_x_y=2", last="logistic"))
     path = followed(refusal(file, "net.cfg", "Set scale_x_y=1 at"), "net.cfg")
-    refusal(file, path, "several code bases.*--trust-cfg")  # his older versions lack new_coords
+    refusal(file, path, "several code bases.*trust_cfg=True")  # his older versions lack new_coords
     assert not source_of(file, path, trust_cfg=True).differences
     x = torch.rand(1, 3, 64, 64)
     harness.convert(file, cfg=path, output="a.weights", trust_cfg=True)

@@ -27,8 +27,9 @@ from tests.support.common import (
     cli,
     converted,
     passed,
+    pasted,
 )
-from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, offered, with_attributes
+from tests.support.decoders import COARSE, LAYOUTS, Decoding, grows_as_v5, with_attributes
 from tests.support.seeded import photos, seeded
 
 
@@ -156,7 +157,12 @@ def test_anchors_in_cells_are_exported_once_confirmed(here):
     with pytest.raises(BadInput, match="does not settle its unit") as caught:
         scenes_export(model)
     assert not list(here.iterdir())
-    assert passed(scenes_export(model, **offered(str(caught.value))[0])).boxes_matched == 12
+    assert (
+        passed(
+            scenes_export(model, **pasted(re.search(r"anchors=\(.*?\)\)", str(caught.value))[0]))
+        ).boxes_matched
+        == 12
+    )
     assert [h.options for h in read_network("net.cfg").heads] == [
         h.options for h in read_network(CFG).heads
     ]
@@ -294,7 +300,7 @@ def test_an_input_of_one_pixel(here):
 
 def test_a_target_that_lacks_an_activation_is_refused_and_others_are_named(here):
     with pytest.raises(
-        BadInput, match=re.escape("activation=swish. Use --target alexeyab or hank")
+        BadInput, match=re.escape('activation=swish. Use target="alexeyab" or target="hank"')
     ):
         exported(modules.NEWER["swish"], target="pjreddie")
 

@@ -87,7 +87,7 @@ def test_one_along_other_lines_fails(here, name):
 
 
 def test_squashed_sizes_ask_for_the_decoding(here):
-    with pytest.raises(BadInput, match=r"a sigmoid on the sizes.*--decode v5"):
+    with pytest.raises(BadInput, match=r'a sigmoid on the sizes.*decode="v5"'):
         exported(Rearranging(torch.sigmoid))
     assert exported(Rearranging(torch.sigmoid), decode="v5", validate=False).cfg.exists()
 
@@ -172,7 +172,7 @@ def test_a_checkpoint_with_anchors_is_not_exported_as_a_map(here):
 
 
 def test_anchors_in_shares_of_the_image_are_refused(here):
-    with pytest.raises(BadInput, match="Expected --anchors in pixels"):
+    with pytest.raises(BadInput, match="Expected `anchors` in pixels"):
         exported(with_attributes(), anchors=[0.1, 0.1, 0.2, 0.2, 0.3, 0.3, 0.4, 0.4])
 
 
@@ -196,7 +196,7 @@ def test_an_exported_cfg_remembers_an_ignored_class(here):
 def test_an_exported_cfg_remembers_the_input_options(here):
     done = exported(sample(), bgr=True)
     for options in {}, {"model": sample()}, {"std": 0.5}:
-        with pytest.raises(BadInput, match="Pass --bgr"):
+        with pytest.raises(BadInput, match="Pass bgr=True"):
             converted(CHECKPOINT, done.cfg, **options)
     assert converted(CHECKPOINT, done.cfg, bgr=True) == done.weights.read_bytes()
     harness.convert(done.weights, cfg=done.cfg, output="back.pth")

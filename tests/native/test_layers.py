@@ -77,7 +77,7 @@ def test_stock_and_fast_builds_agree(golden):
 
 def test_a_key_that_this_darknet_ignores_is_refused(shared):
     stem = shared / "models/mobilenetv2-yolo-fastest/MobileNetV2-YOLO-Fastest-voc"
-    with pytest.raises(harness.BadInput, match=r"layer \d+ .* ignores scale_x_y.* --darknet PATH"):
+    with pytest.raises(harness.BadInput, match=r'layer \d+ .* ignores scale_x_y.* darknet="PATH"'):
         harness.check(f"{stem}.weights", cfg=f"{stem}.cfg")
 
 

@@ -52,7 +52,7 @@ def test_export_replaces_its_own_files_until_they_are_edited(here):
 
 def test_export_leaves_no_older_names_file_to_mislabel_its_boxes(here):
     Path("mine.names").write_text("cat\ndog\nbird\n")
-    with pytest.raises(BadInput, match=r"would pass for this model's .* --names mine\.names"):
+    with pytest.raises(BadInput, match=r"would pass for this model's .* names=\"mine\.names\""):
         exported("mine")
     with pytest.raises(BadInput, match="not this model's class names"):
         exported("mine", names=NAMES)

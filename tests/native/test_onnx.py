@@ -89,7 +89,7 @@ def test_a_mismatch_writes_nothing(weights):
 def test_a_network_that_no_engine_at_hand_runs_is_written_unvalidated(monkeypatch):
     cfg = cfg_file(fixed("alexeyab")["gaussian"], 64, 32)
     weights = seeded_weights(cfg)
-    with pytest.raises(harness.BadInput, match="--darknet PATH"):
+    with pytest.raises(harness.BadInput, match='darknet="PATH"'):
         to_onnx(weights, cfg, engine="native")
     monkeypatch.delenv("DARKNET_HARNESS_ENGINE")
     done = to_onnx(weights, cfg)

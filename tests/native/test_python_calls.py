@@ -113,8 +113,8 @@ def test_every_option_is_an_explicit_documented_keyword(name):
 )
 def test_an_option_that_does_not_apply_to_lone_weights(here, option):
     converted()
-    flag = next(iter(option)).replace("_", "-")
-    with pytest.raises(BadInput, match=f"Leave out --{flag}"):
+    (keyword,) = option
+    with pytest.raises(BadInput, match=f"Leave out (`{keyword}`|{keyword}=True)"):
         harness.check("out.weights", cfg=CFG, **option)
 
 
@@ -123,22 +123,22 @@ def test_options_that_do_not_apply_elsewhere(here):
     export = {"model": sample(), "size": (192, 192), "output": "net"}
     with pytest.raises(TypeError, match="mapping"):
         harness.export(**export, mapping="map.json")
-    with pytest.raises(BadInput, match="Leave out --engine"):
+    with pytest.raises(BadInput, match="Leave out `engine`"):
         harness.export(**export, validate=False, engine="native")
-    with pytest.raises(BadInput, match="Leave out --bn-eps"):
+    with pytest.raises(BadInput, match="Leave out `bn_eps`"):
         harness.convert("out.weights", cfg=CFG, output="back.pth", bn_eps=1e-3)
-    with pytest.raises(BadInput, match="Leave out --mean"):
+    with pytest.raises(BadInput, match="Leave out `mean`"):
         harness.convert("out.weights", cfg=CFG, output="back.pth", template=CHECKPOINT, mean=0.5)
-    with pytest.raises(BadInput, match="Leave out --fill"):
+    with pytest.raises(BadInput, match="Leave out `fill`"):
         harness.adapt("out.weights", cfg=CFG, output="net", fill="mean")
-    with pytest.raises(BadInput, match="Leave out --entry"):
+    with pytest.raises(BadInput, match="Leave out `entry`"):
         harness.inspect("out.weights", entry="ema")
     assert [path.name for path in here.iterdir()] == ["out.weights"]
 
 
 @pytest.mark.parametrize("tolerance", [float("nan"), 5, 0, -1])
 def test_a_tolerance_that_would_pass_anything(here, tolerance):
-    with pytest.raises(BadInput, match="--tolerance above 0 and below 1"):
+    with pytest.raises(BadInput, match="`tolerance` above 0 and below 1"):
         harness.export(model=sample(), size=(192, 192), output="net", tolerance=tolerance)
 
 
@@ -170,7 +170,7 @@ def without_batch_norm():
 def test_a_forgotten_checkpoint_does_not_replace_a_good_file(here):
     good = converted()
     for model in ("harness.sample.model:ShapesYolo", ShapesYolo()):
-        with pytest.raises(BadInput, match=r"freshly initialised.* --untrained"):
+        with pytest.raises(BadInput, match=r"freshly initialised.* untrained=True"):
             harness.check(model=model, cfg=CFG, output="out.weights")
         with pytest.raises(BadInput, match="freshly initialised"):
             converted(None, model=model)
@@ -210,7 +210,7 @@ def test_names_in_another_order_than_the_checkpoints(here):
 def test_a_stray_names_file_chooses_no_class(here):
     Path("net.cfg").write_text(CFG.read_text())
     Path("lights.names").write_text("square\ntriangle\ncircle\n")
-    with pytest.raises(BadInput, match=r"nothing says .* --names lights\.names"):
+    with pytest.raises(BadInput, match=r'nothing says .* names="lights\.names"'):
         harness.adapt(CHECKPOINT, cfg="net.cfg", keep_classes=["circle"], output="a")
     assert harness.adapt(CHECKPOINT, cfg="net.cfg", channels=4, output="a").names == []
     assert not Path("a.names").exists()
@@ -221,3 +221,7 @@ def test_a_stray_names_file_chooses_no_class(here):
     (image,) = passed(harness.check(done.weights, cfg=done.cfg, images=SCENE)).images
     circles = [box for box in harness.demo(images=SCENE).images[0].darknet if box.label == 0]
     assert [box.box for box in image.darknet] == [box.box for box in circles]
+
+
+def test_a_module_is_checked_in_the_checkpoints_place():
+    assert passed(harness.check(sample(), cfg=CFG, images=SCENE)).reference == "model"

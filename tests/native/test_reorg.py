@@ -64,7 +64,7 @@ def assert_same_function(model, cfg, weights):
 def test_pixel_unshuffle_is_found_and_can_be_exported(here, kind):
     model = trained(unshuffled)
     file = saved(model.state_dict())
-    with pytest.raises(BadInput, match=r"layer 2 .* pixel_unshuffle.* `export --model`"):
+    with pytest.raises(BadInput, match=r"layer 2 .* pixel_unshuffle.* `export\(model=\.\.\.\)`"):
         harness.convert(file, cfg=passthrough_cfg(kind), output="out.weights")
     passed(harness.export(file, model=model, size=SHAPE[1:], output="new", images=ASTRONAUT))
     assert_same_function(model, "new.cfg", "new.weights")
@@ -108,7 +108,7 @@ def test_darknets_own_order_passes_once_it_is_confirmed_or_under_our_keys(here):
     model = trained(as_darknet)
     file = saved(model.state_dict())
     options = {"cfg": passthrough_cfg(), "images": ASTRONAUT}
-    with pytest.raises(BadInput, match=r"--model.*--trust-cfg"):
+    with pytest.raises(BadInput, match=r"`model`.*trust_cfg=True"):
         harness.check(file, **options)
     passed(harness.check(file, model=model, **options))
     passed(harness.check(file, trust_cfg=True, output="out.weights", **options))

@@ -36,7 +36,7 @@ def mirror(here, monkeypatch):
 
 @pytest.mark.parametrize("place", ["debian", "debian/", f"{POOL}/", f"{POOL}/{NAME}"])
 def test_a_mirror_stands_in_for_apt(here, mirror, place):
-    with pytest.raises(harness.EngineError, match="Pass --source with the URL of a Debian mirror"):
+    with pytest.raises(harness.EngineError, match="Pass `source` with the URL of a Debian mirror"):
         harness.build()
     fetched = source_tarball(settle({"source": f"{mirror}/{place}"}))
     assert fetched.read_bytes() == (here / POOL / NAME).read_bytes()

@@ -170,10 +170,10 @@ def test_a_detector_runs_and_trains_by_the_printed_commands(here):
 def test_a_model_whose_cfg_decodes_boxes_is_refused_for_training(here):
     model = branched((64, 3), distances)
     options = {"size": SIZE, "validate": False}
-    with pytest.raises(BadInput, match="--no-for-training"):
+    with pytest.raises(BadInput, match="for_training=False"):
         exported(model, for_training=True, **options)
     done = exported(model, for_training=False, **options)
-    with pytest.raises(BadInput, match="--no-for-training"):
+    with pytest.raises(BadInput, match="for_training=False"):
         harness.adapt(done.weights, cfg=done.cfg, channels=4, output="b")
     assert harness.adapt(done.weights, cfg=done.cfg, channels=4, output="b", for_training=False)
 

@@ -99,7 +99,7 @@ def test_one_convolution_with_offsets(here):
 )
 def test_another_decoding_is_refused_and_raw_outputs_work(here, change):
     model = branched((64, 3), partial(distances, **change))
-    with pytest.raises(harness.BadInput, match=r"cannot be compared.*export --raw"):
+    with pytest.raises(harness.BadInput, match=r"cannot be compared.*export\(raw=True\)"):
         exported(model)
     done = exported(model, raw=True)
     assert passed(done.result)
@@ -110,9 +110,9 @@ def test_another_decoding_is_refused_and_raw_outputs_work(here, change):
 
 def test_raw_branches_need_their_formulas_stated(here):
     model = branched((8, 2, 5))
-    with pytest.raises(harness.BadInput, match="pass --anchors"):
+    with pytest.raises(harness.BadInput, match="pass `anchors`"):
         exported(model)
-    with pytest.raises(harness.BadInput, match=r"Add --decode v5.*Add --softmax"):
+    with pytest.raises(harness.BadInput, match=r'Add decode="v5".*Add softmax=True'):
         exported(model, **RAW_OPTIONS)
     done = exported(model, **RAW_OPTIONS, decode="v5", softmax=True)
     assert_exact(model, done, SHARED_SOFTMAX)
@@ -129,9 +129,9 @@ def test_raw_branches_whose_classes_may_be_shared_need_the_count(here):
 
 
 def test_an_option_that_contradicts_the_model_is_refused(here):
-    with pytest.raises(harness.BadInput, match="Leave out --anchors: the model has no anchors"):
+    with pytest.raises(harness.BadInput, match="Leave out `anchors`: the model has no anchors"):
         exported(branched((64, 3), distances), anchors=[8, 8, 32, 32])
-    with pytest.raises(harness.BadInput, match="--no-softmax contradicts the model"):
+    with pytest.raises(harness.BadInput, match="softmax=False contradicts the model"):
         exported(branched((8, 2, 6), SHARED_SOFTMAX), softmax=False)
 
 

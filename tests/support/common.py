@@ -1,5 +1,6 @@
 """The demo's files, and short ways to run things."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -85,6 +86,12 @@ def passed(outcome):
     assert result is not None, outcome.notes
     assert result.passed, text(result)
     return result
+
+
+def pasted(text):
+    """The keywords that pasting this text into a call gives."""
+    (call,) = ast.parse(f"call({text})").body
+    return {each.arg: ast.literal_eval(each.value) for each in call.value.keywords}
 
 
 def found(result):

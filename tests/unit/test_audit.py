@@ -179,7 +179,7 @@ def test_a_reversed_concatenation_is_refused_however_the_layers_are_placed(here,
         tensors = {f"m.{i}.{key}": tensors[key] for i, own in keys.items() for key in own.values()}
     with pytest.raises(BadInput, match="opposite order") as refusal:
         converted(saved(tensors), **options)
-    assert "--mapping" not in str(refusal.value)
+    assert "`mapping`" not in str(refusal.value)
     advised = edited_as_advised(CFG, refusal.value)
     converted("model.pth", advised, **options)
     assert_computes(sample(), advised)
@@ -256,7 +256,7 @@ def test_helper_layers_need_the_model(here):
         return model
 
     done = exported(model=build)
-    with pytest.raises(BadInput, match=r"this layer was added for .* Pass --model"):
+    with pytest.raises(BadInput, match=r"this layer was added for .* Pass `model`"):
         converted(cfg=done.cfg)
     assert converted(cfg=done.cfg, model=build) == done.weights.read_bytes()
 

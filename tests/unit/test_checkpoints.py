@@ -112,7 +112,7 @@ def test_nesting_that_multiplies_is_refused(here):
 
 def test_several_models_need_a_choice(here):
     file = saved({"student": state(), "teacher": state()})
-    with pytest.raises(BadInput, match="--entry"):
+    with pytest.raises(BadInput, match="`entry`"):
         converted(file)
     assert converted(file, entry="teacher") == converted()
     done = cli("inspect", file, "--cfg", CFG, "--entry", "teacher")
@@ -338,7 +338,7 @@ def test_the_real_checkpoints(here, shared, golden):
 
 def test_yolov7_is_not_converted_without_its_code(here, shared):
     file = saved(seeded(detectors.yolov7_tiny, entries=85).state_dict())
-    with pytest.raises(BadInput, match="--model"):
+    with pytest.raises(BadInput, match="`model`"):
         converted(file, shared / "cfg/yolov7-tiny.cfg")
 
 

@@ -87,7 +87,7 @@ def test_an_activation_that_was_trained_as_linear(here, style, entries, head, bo
     trained = re.sub(r"relu|(?<=from=-2 activation=)leaky", "linear", body)
     file = checkpoint(detector(trained, **head), style, entries)
     right = Path("net.cfg").read_text()
-    advice = refusal(file, detector(body, **head), "makes this layer linear.*--trust-cfg", **EPS)
+    advice = refusal(file, detector(body, **head), "makes this layer linear.*trust_cfg=True", **EPS)
     assert followed(advice, "net.cfg").read_text() == right
     assert converted(file, "followed.cfg", **EPS)
 
@@ -142,10 +142,10 @@ def test_the_statistics_tell_whether_this_version_knew_an_activation(here, train
 
 def test_a_bare_state_dict_may_decode_either_way(here):
     file = saved(tensors_for(detector(), ARCHIVE))
-    advice = refusal(file, "net.cfg", "several code bases.*WongKinYiu.*--trust-cfg", **EPS)
+    advice = refusal(file, "net.cfg", "several code bases.*WongKinYiu.*trust_cfg=True", **EPS)
     as_wong = followed(advice, "net.cfg")
     assert read_network(as_wong).heads[0]["new_coords"]
-    refusal(file, as_wong, "several code bases.*archive.*--trust-cfg", **EPS)
+    refusal(file, as_wong, "several code bases.*archive.*trust_cfg=True", **EPS)
     confirmed = {"trust_cfg": True} | EPS
     assert converted(file, as_wong, **confirmed) == converted(file, "net.cfg", **confirmed)
 
@@ -200,10 +200,10 @@ def test_habits_about_boxes_count_with_a_model_too(here, given, change, message)
 def test_export_is_told_options_instead_of_lines(here):
     anchors = [9, 9, 20, 20, 30, 30, 40, 40, 60, 60, 80, 80]
     options = {"model": Tiny().eval(), "size": (96, 96), "output": "out", "validate": False}
-    with pytest.raises(harness.BadInput, match="Pass --masks 3,4,5/1,2,3"):
+    with pytest.raises(harness.BadInput, match=r"Pass masks=\(\(3, 4, 5\), \(1, 2, 3\)\)"):
         harness.export(anchors=anchors, masks=[[3, 4, 5], [0, 1, 2]], **options)
     right = {"anchors": anchors, "masks": [[3, 4, 5], [1, 2, 3]]}
-    with pytest.raises(harness.BadInput, match="Pass --decode v3 --scale-xy 1"):
+    with pytest.raises(harness.BadInput, match='Pass decode="v3", scale_xy=1'):
         harness.export(decode="v5", **right, **options)
     done = harness.export(decode="v3", scale_xy=1, **right, **options)
     assert [head["mask"] for head in read_network(done.cfg).heads] == [(3, 4, 5), (1, 2, 3)]
@@ -252,7 +252,7 @@ def test_a_lone_class_that_was_ignored_is_made_sure(here, entries, bias, scale, 
 
 def test_the_epsilon_says_whether_an_untouched_lone_class_was_used(here):
     file = lone_class(TRAINED, 0.0, 0.9)
-    refusal(file, "net.cfg", r"--bn-eps")
+    refusal(file, "net.cfg", r"bn_eps")
     for eps, repaired in ((1e-5, True), (1e-4, False)):
         notes = source_of(file, "net.cfg", bn_eps=eps).notes
         assert any("fixed at 1" in note for note in notes) == repaired

@@ -154,11 +154,11 @@ def test_detect_replaces_its_own_pictures_and_nothing_of_the_users(weights, file
 def test_options_and_files_that_do_not_fit_are_refused(weights, files):
     Path("short.weights").write_bytes(weights.read_bytes()[:-400])
     for file, options, message in [
-        ("short.weights", {}, "--cfg"),
+        ("short.weights", {}, "`cfg`"),
         ("short.weights", {"cfg": CFG}, "It ends inside"),
-        (weights, {"bgr": True}, "Leave out --bgr"),
-        (weights, {"threshold": 25}, "--threshold"),
-        (CHECKPOINT, {"engine": "native"}, "Leave out --engine"),
+        (weights, {"bgr": True}, "Leave out bgr=True"),
+        (weights, {"threshold": 25}, "`threshold`"),
+        (CHECKPOINT, {"engine": "native"}, "Leave out `engine`"),
         (files / "shapes.onnx", {"size": (96, 96)}, "only 192×192"),
     ]:
         with pytest.raises(BadInput, match=message):

@@ -5,9 +5,9 @@ import torch
 
 import harness
 from harness import BadInput
-from harness.api import back
 from harness.facts import Basis, Fact
 from harness.formats.network import read_network
+from harness.pipeline import way_back
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
 from harness.sources.statistics import epsilon
@@ -38,7 +38,7 @@ def test_the_default_is_listed_as_a_guess():
 def test_evidence_against_the_default_or_a_given_value_is_refused(v5):
     file, done = v5
     for options in {}, {"bn_eps": 1e-5}, {"model": harness.load(done.cfg)}:
-        with pytest.raises(BadInput, match=r"Pass --bn-eps 0\.001"):
+        with pytest.raises(BadInput, match=r"Pass bn_eps=0\.001"):
             converted(file, done.cfg, **options)
     assert converted(file, done.cfg, bn_eps=1e-3) == done.weights.read_bytes()
 
@@ -59,7 +59,7 @@ def test_values_that_matter_and_cannot_be_told_apart_are_offered(here, monkeypat
     file = saved(model.state_dict())
     expected = converted(file)
     code_base_with(monkeypatch, 1e-4, 1e-5)
-    with pytest.raises(BadInput, match=r"--bn-eps 0\.0001 or --bn-eps 1e-05"):
+    with pytest.raises(BadInput, match=r"bn_eps=0\.0001 or bn_eps=1e-05"):
         converted(file)
     assert converted(file, bn_eps=1e-5) == expected
 
@@ -76,9 +76,9 @@ def test_the_option_is_set_in_a_copy_of_the_model(here):
 def test_the_way_back_does_not_guess_among_a_code_bases_values(here, monkeypatch):
     converted()
     code_base_with(monkeypatch, 1e-4, 1e-5)
-    monkeypatch.setattr(back, "possible_epsilons", epsilon.possible_epsilons)
+    monkeypatch.setattr(way_back, "possible_epsilons", epsilon.possible_epsilons)
     options = {"cfg": CFG, "template": CHECKPOINT, "output": "back.pth"}
-    with pytest.raises(BadInput, match=r"--bn-eps 0\.0001 or --bn-eps 1e-05"):
+    with pytest.raises(BadInput, match=r"bn_eps=0\.0001 or bn_eps=1e-05"):
         harness.convert("out.weights", **options)
     done = harness.convert("out.weights", **options, bn_eps=1e-5)
     assert "The variances are adjusted to the epsilon 1e-05, from --bn-eps." in done.notes

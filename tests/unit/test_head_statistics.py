@@ -87,7 +87,7 @@ def test_yolov5s_sizes_under_yolov3s_formula_fail(here, shared):
 def test_a_softmax_head_loses_classes_only_for_training(here, lite):
     cfg, weights = lite
     options = {"cfg": cfg, "output": "person"}
-    with pytest.raises(BadInput, match=r"reported as kept ones.*--for-training"):
+    with pytest.raises(BadInput, match=r"reported as kept ones.*for_training=True"):
         harness.adapt(weights, keep_classes=[14], **options)
     assert not list(here.iterdir())
     done = harness.adapt(weights, keep_classes=[14], for_training=True, **options)

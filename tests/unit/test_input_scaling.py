@@ -78,7 +78,7 @@ def test_other_input_is_refused_with_the_options_that_fit(here, golden, fastest,
 
 def test_bgr_is_refused_until_the_user_says_which(here, golden, fastest):
     file = saved(trained_for(fastest, bgr=True).state_dict())
-    with pytest.raises(BadInput, match=r"pass --bgr.*pass --rgb"):
+    with pytest.raises(BadInput, match=r"pass bgr=True.*pass bgr=False"):
         converted(file, golden.cfg)
     write(file, golden.cfg, bgr=True)
     assert_computes(fastest, "out.cfg", bgr=True)
@@ -106,7 +106,7 @@ def test_the_added_layer_can_be_checked_again(here):
     written = Path("out.weights").read_bytes()
     assert not source_of(file, "out.cfg", **IMAGENET).differences
     assert converted(file, "out.cfg", **IMAGENET) == written
-    with pytest.raises(BadInput, match="Pass the --mean and --std"):
+    with pytest.raises(BadInput, match="Pass the `mean` and `std`"):
         converted(file, "out.cfg")
     converted(file, "out.cfg", model=ShapesYolo, **IMAGENET)
     assert_computes(model, "out.cfg", **IMAGENET)
@@ -230,7 +230,7 @@ def without_biases(model):
 )
 def test_a_model_for_bytes_is_noticed_without_a_first_batch_norm(here, change):
     options = {"model": change(sample()), "size": (192, 192), "output": "out", "validate": False}
-    with pytest.raises(BadInput, match=r"--std 0.00392157"):
+    with pytest.raises(BadInput, match=r"std=0.00392157"):
         harness.export(**options)
     harness.export(**options, std=1 / 255)
     assert_computes(options["model"], "out.cfg", std=(1 / 255,))
@@ -240,7 +240,9 @@ def test_timms_record_of_the_input_counts_in_a_fused_model(here):
     model = fused(sample())
     model.pretrained_cfg = IMAGENET
     options = {"model": model, "size": (192, 192), "output": "out", "validate": False}
-    with pytest.raises(BadInput, match=r"--mean 0.485,0.456,0.406 --std 0.229.*--trust-cfg"):
+    with pytest.raises(
+        BadInput, match=r"mean=\(0.485, 0.456, 0.406\), std=\(0.229.*trust_cfg=True"
+    ):
         harness.export(**options)
     with pytest.raises(BadInput, match="pretrained_cfg"):
         harness.export(**options, mean=0.5, std=0.5)
@@ -252,7 +254,7 @@ def test_the_way_back_says_which_input_the_checkpoint_takes(here):
     template = saved(trained_for(sample(), std=(1 / 255,)).state_dict())
     converted(template, std=1 / 255)
     options = {"cfg": CFG, "template": template, "output": "back.pth"}
-    with pytest.raises(BadInput, match=r"would take RGB in 0\.\.1.*--trust-cfg"):
+    with pytest.raises(BadInput, match=r"would take RGB in 0\.\.1.*trust_cfg=True"):
         harness.convert("out.weights", **options)
     harness.convert("out.weights", **options, trust_cfg=True)
     assert_computes(sample(torch.load("back.pth")), CFG)

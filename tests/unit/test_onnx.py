@@ -65,7 +65,7 @@ def test_heads_with_other_classes_are_written_only_raw():
         f"{START} {head(21)} [yolo] {ANCHORS} [route] layers=0 {head(18)} [yolo] {other}"
     )
     weights = seeded_weights(cfg)
-    with pytest.raises(harness.BadInput, match="--raw-heads"):
+    with pytest.raises(harness.BadInput, match="raw_heads=True"):
         written(weights, cfg)
     assert OnnxModel(written(weights, cfg, raw_heads=True)).output_names == ["head_2", "head_5"]
 

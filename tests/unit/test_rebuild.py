@@ -156,7 +156,7 @@ def test_missing_code_is_asked_for_and_then_gives_the_files_of_the_module_itself
     module.criterion = Call(layers.touch)
     saved(module)
     del module.criterion
-    with pytest.raises(BadInput, match=r"--code DIR, which holds models/layers\.py"):
+    with pytest.raises(BadInput, match=r'code="DIR", which holds models/layers\.py'):
         exported(code=None)
     with pytest.raises(BadInput, match="expected the class Net in"):
         exported(code="clone/models")
@@ -204,10 +204,10 @@ def test_a_sequential_that_only_holds_the_layers_converts_by_the_cfg():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": "models:Net"}, "Leave out --code"),
-        ({"path": None}, "Leave out --code"),
-        ({"path": "tensors.pth"}, "only its tensors. Pass --model MODULE:FACTORY in place of"),
-        ({"size": None}, "does not record the size.*--size"),
+        ({"model": "models:Net"}, "Leave out `code`"),
+        ({"path": None}, "Leave out `code`"),
+        ({"path": "tensors.pth"}, 'only its tensors. Pass model="MODULE:FACTORY" in place of'),
+        ({"size": None}, "does not record the size.*size="),
     ],
 )
 def test_options_that_cannot_work_are_refused(layers, options, message):
@@ -259,7 +259,7 @@ def test_a_recorded_scaling_is_used_unless_the_statistics_contradict_it(is_outda
 def test_a_scaling_that_is_recorded_for_other_channels_is_asked_about():
     module = nn.Conv2d(1, 4, 3)
     module.pretrained_cfg = {"mean": (0.4, 0.5, 0.6), "std": (0.2, 0.2, 0.2)}
-    with pytest.raises(BadInput, match=r"0\.4,0\.5,0\.6.*--mean and --std"):
+    with pytest.raises(BadInput, match=r"0\.4,0\.5,0\.6.*`mean` and `std`"):
         exported(saved(module), code=None)
     assert "--mean 0.5 --std 0.2" in exported(code=None, mean=0.5, std=0.2).cfg.read_text()
 
@@ -410,7 +410,7 @@ def test_a_model_with_a_function_exports_from_a_factory(layers):
     del module.act
     module.act = torch.nn.functional.relu
     saved(module)
-    with pytest.raises(BadInput, match="pass --model"):
+    with pytest.raises(BadInput, match='pass model="MODULE:FACTORY"'):
         exported()
     assert "activation=relu" in exported(code=None, model=lambda: module).cfg.read_text()
 

@@ -147,7 +147,7 @@ def test_recorded_anchors(here, make):
     masks = {"2,3": "0,1", "0,1": "2,3"}
     swapped = re.sub(r"(?<=mask=).*", lambda found: masks[found[0]], CFG.read_text())
     Path("swapped.cfg").write_text(swapped)
-    advice = refusal("model.pth", "swapped.cfg", "mask=.*--trust-cfg")
+    advice = refusal("model.pth", "swapped.cfg", "mask=.*trust_cfg=True")
     assert followed(advice, "swapped.cfg").read_text() == CFG.read_text()
 
     advice = refusal(saved(make(2 * ANCHORS)), CFG, "104,104,144,144|48,48,72,72")

@@ -70,7 +70,7 @@ def test_torchs_own_attention_is_named(here):
 
 
 def _offered_side(message):
-    return int(re.search(r"--size (\d+)x\1", message)[1])
+    return int(re.search(r"size=\((\d+), \1\)", message)[1])
 
 
 @pytest.mark.parametrize(("name", "smallest"), [("squeezenet1_1", 17), ("alexnet", 63)])
@@ -84,7 +84,7 @@ def test_a_small_input_is_told_the_smallest_that_works(here, name, smallest):
 
 
 def test_a_size_that_the_strides_do_not_divide_is_rounded_up(here):
-    assert "It runs at --size 128x128" in refusal(yolo("yolov8n"), 100)
+    assert "It runs at size=(128, 128)" in refusal(yolo("yolov8n"), 100)
 
 
 def test_a_model_for_one_size_is_told_that_size(here):

@@ -126,7 +126,7 @@ def test_a_classifier_gives_the_output_of_torch_load(factory):
 
 def test_torchvision_records_no_size_and_exports_with_one():
     path = saved(seeded(torchvision.models.squeezenet1_1, SHAPE))
-    with pytest.raises(harness.BadInput, match="--size"):
+    with pytest.raises(harness.BadInput, match="size="):
         harness.export(path, output="net")
     passed(harness.export(path, output="net", size=(64, 64), std=[1]))
 
@@ -168,6 +168,6 @@ def test_a_head_that_only_training_uses_is_no_such_part():
 def test_a_torchvision_model_without_batch_norms_needs_its_scaling_stated():
     path = saved(seeded(lambda: torchvision.models.squeezenet1_1(num_classes=3), SHAPE))
     options = {"size": (64, 64), "output": "net", "validate": False}
-    with pytest.raises(harness.BadInput, match=r"--mean 0\.485.*--std 1"):
+    with pytest.raises(harness.BadInput, match=r"mean=\(0\.485.*std=1"):
         harness.export(path, **options)
     assert harness.export(path, std=[1], **options)

@@ -59,7 +59,7 @@ def test_a_segmentation_yolo_is_refused_and_its_raw_outputs_are_written(here):
     shape = (3, SIDE, SIDE)
     model = seeded(lambda: SegmentationModel("yolov8n-seg.yaml", nc=2, verbose=False), shape)
     options = {"model": model, "size": (SIDE, SIDE), "output": "net", "images": ASTRONAUT}
-    with pytest.raises(harness.BadInput, match=r"For masks.*export --raw"):
+    with pytest.raises(harness.BadInput, match=r"For masks.*export\(raw=True\)"):
         harness.export(**options)
     assert passed(harness.export(**options, raw=True).result)
 

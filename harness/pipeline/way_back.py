@@ -34,41 +34,52 @@ def write_checkpoint(
     request: SourceRequest,
     verbatim: bool,
 ) -> list[str]:
-    """The key names come from the request's model or template. Returns notes for the user."""
+    """Write the arrays under the keys of the request's model or template, or else under our own.
+
+    Returns:
+        Notes for the user.
+    """
     if not request.names_a_module:
-        scaling = {"mean": request.mean, "std": request.std, "bgr": request.bgr or None}
-        inapplicable("the way back cannot take them out of the first layer again", **scaling)
-    if request.checkpoint or request.model is not None:
-        source = read_source(request, net)
-        _require_same_network(source)
-        state, notes = _under_their_keys(net, params, source, verbatim), source.notes
-        if not verbatim:
-            notes += _epsilon_notes(source)
-        if not (request.mean or request.std or request.bgr):
-            notes.append("The checkpoint takes RGB in 0..1, as darknet does.")
-    else:
+        reason = "the way back cannot take them out of the first layer again"
+        inapplicable(reason, mean=request.mean, std=request.std, bgr=request.bgr or None)
+    if not request.checkpoint and request.model is None:
         reason = "the way back uses our own keys without --model or --template"
         request.refuse_options(reason)
         inapplicable(reason, trust_cfg=request.trust_cfg or None)
-        source, state = Source(net, {}), Darknet(net, params).state_dict()
-        notes = ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
+        _write_state(Darknet(net, params).state_dict(), Source(net, {}), output)
+        return ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
+
+    source = read_source(request, net)
+    _require_same_network(source)
+    state = _under_their_keys(net, params, source, request, verbatim)
+    notes = list(source.notes)
+    if not verbatim:
+        notes += _epsilon_notes(source)
+    if not (request.mean or request.std or request.bgr):
+        notes.append("The checkpoint takes RGB in 0..1, as darknet does.")
+    return notes + _write_state(state, source, output)
+
+
+def _write_state(state: dict[str, Tensor], source: Source, output: StrPath) -> list[str]:
+    """Write a state dict, with the template's other entries if there is one. Return notes."""
     state = {
         key: tensor.detach().clone(memory_format=torch.contiguous_format)
         for key, tensor in state.items()
     }
     template = source.checkpoint
+    notes: list[str] = []
     if Path(output).suffix.lower() == ".safetensors":
-        write_safetensors(output, _spelled(state, source), template.top if template else {})
+        write_safetensors(output, _with_prefixes(state, source), template.top if template else {})
     elif template and template.top and not is_safetensors(template.path):
         notes += fill_template(template, _by_templates_keys(state, source, template))
         write_pickle(output, template.top)
     else:
-        write_pickle(output, _spelled(state, source))
+        write_pickle(output, _with_prefixes(state, source))
     return notes
 
 
-def _spelled(state: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
-    """With the prefixes that the template's keys have, such as DataParallel's."""
+def _with_prefixes(state: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
+    """Give the keys the prefixes that the template's have, such as DataParallel's."""
     if source.binding or not source.checkpoint:
         return state
     return {source.checkpoint.spelling[key]: tensor for key, tensor in state.items()}
@@ -77,6 +88,7 @@ def _spelled(state: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
 def _by_templates_keys(
     state: dict[str, Tensor], source: Source, template: Checkpoint
 ) -> dict[str, Tensor]:
+    """Rename a module's keys to the template's, to which a trainer may have added a prefix."""
     if not source.binding:
         return state
     keys = {id(tensor): key for key, tensor in template.tensors.items()}
@@ -85,21 +97,21 @@ def _by_templates_keys(
 
 
 def _under_their_keys(
-    net: Network, params: dict[int, Params], source: Source, verbatim: bool
+    net: Network, params: dict[int, Params], source: Source, request: SourceRequest, verbatim: bool
 ) -> dict[str, Tensor]:
-    binding, checkpoint = source.binding, source.checkpoint
-    stored = checkpoint.tensors if checkpoint else {}
-    before = binding.model.module.state_dict() if binding else stored
+    """Return the model's or the template's state dict, with darknet's values in it."""
+    binding = source.binding
+    if binding:
+        before = binding.model.module.state_dict()
+    else:
+        assert source.checkpoint
+        before = source.checkpoint.tensors
     written = {}  # by the memory of the old tensor, since a module may be registered twice
     for index, found in params.items():
-        layer, own = net.layers[index], source.params[index]
+        layer = net.layers[index]
+        own = source.params[index]
         if binding and (binding.nodes[index].altered or not own.keys):
-            if own.keys or len(wrong_filters(layer, found.arrays, own)):
-                raise BadInput(
-                    f"{layer.place()}: it combines several of the model's operations, which "
-                    "cannot be taken apart again. Leave out --model, --code and --template to get "
-                    "our own key names."
-                )
+            _require_unchanged_constants(layer, found, own, request)
             continue
         if binding and (order := binding.inputs[index]) is not None:
             found = permute_inputs(found, np.argsort(order))
@@ -107,20 +119,43 @@ def _under_their_keys(
             old = before[own.keys[name]]
             written[_memory(old)] = torch.from_numpy(array).reshape(old.shape)
     state = {key: written.get(_memory(tensor), tensor) for key, tensor in before.items()}
-    if binding or not checkpoint:
-        return state
-    for key in state:
-        if key.endswith(".implicit"):  # already folded into the heads
-            state[key] = torch.full_like(state[key], ".im." in f".{key}")
-    return state
+    return state if binding else _with_neutral_implicit_layers(state)
+
+
+def _require_unchanged_constants(
+    layer: Layer, found: Params, own: Params, request: SourceRequest
+) -> None:
+    """Refuse a layer without a module of its own, unless it holds only the constants we gave it."""
+    if not own.keys and not len(wrong_filters(layer, found.arrays, own)):
+        return
+    options = {"--model": request.model, "--code": request.code, "--template": request.checkpoint}
+    given = " and ".join(flag for flag, value in options.items() if value is not None)
+    raise BadInput(
+        f"{layer.place()}: it combines several of the model's operations, which cannot be taken "
+        f"apart again. Leave out {given} to get our own key names."
+    )
+
+
+def _with_neutral_implicit_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Make YOLOv7's implicit layers do nothing, since they are folded into the heads already."""
+    neutral = {}
+    for key, tensor in state.items():
+        if key.endswith(".implicit"):
+            multiplies = ".im." in f".{key}"  # the others add
+            neutral[key] = torch.full_like(tensor, 1 if multiplies else 0)
+    return state | neutral
 
 
 def _memory(tensor: Tensor) -> tuple[int, torch.Size]:
+    """Identify a tensor by its memory, which two keys of a state dict may share."""
     return tensor.data_ptr(), tensor.shape
 
 
 def _require_same_network(source: Source) -> None:
-    """The weights were made for the cfg, so here it is never the cfg that has to change."""
+    """Refuse a model or a template that differs from the cfg.
+
+    The weights were made for the cfg, so here it is never the cfg that has to change.
+    """
     if not source.differences:
         return
     first = source.differences[0]
@@ -129,11 +164,13 @@ def _require_same_network(source: Source) -> None:
         fix = "The new checkpoint would take RGB in 0..1, as darknet does. Feed it that."
     elif first.cause in (Cause.NORMALISATION, Cause.BN_EPS, Cause.LAYERS_SWAPPED):
         source.require_agreement()  # an option puts these right
-    raise BadInput(f"{first.message} {fix}" + ("" if source.binding else " Then pass --trust-cfg."))
+    if not source.binding:
+        fix += " Then pass --trust-cfg."
+    raise BadInput(f"{first.message} {fix}")
 
 
 def _epsilon_notes(source: Source) -> list[str]:
-    """The variances are adjusted to it, so a wrong one spoils them."""
+    """Name the epsilon that the variances are adjusted to. A guess among several is refused."""
     claim = source.claims.get(Fact.EPSILON)
     if not claim:
         return []
@@ -148,17 +185,20 @@ def _epsilon_notes(source: Source) -> list[str]:
 
 
 def _as_theirs(layer: Layer, found: Params, own: Params, verbatim: bool) -> Arrays:
+    """Bring a layer's arrays from the file, `found`, into the form of the model's `own`."""
     if own.lift:
         found = found.lifted(-own.lift)
         own = own.lifted(-own.lift)
-    arrays = dict((found.fused() if found.normalised and not own.normalised else found).arrays)
+    if found.normalised and not own.normalised:
+        found = found.fused()
+    arrays = dict(found.arrays)
     if own.normalised:
         arrays["bias"] = np.zeros_like(arrays["mean"])
         if not verbatim and own.eps != DARKNET_EPS:
             arrays["variance"] = arrays["variance"] + np.float32(DARKNET_EPS - own.eps)
     for name, array in arrays.items():
-        lost = name not in own.keys and not np.array_equal(array, own.arrays.get(name, 0 * array))
-        layer.require(
-            not lost, "", f"the file has a {name} here, and the model has no place for it."
-        )
+        if name not in own.keys:
+            is_implied = np.array_equal(array, own.arrays.get(name, 0 * array))
+            problem = f"the file has a {name} here, and the model has no place for it."
+            layer.require(is_implied, "", problem)
     return {name: arrays[name] for name in own.keys}

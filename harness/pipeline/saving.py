@@ -1,0 +1,128 @@
+"""Write a module that was loaded from darknet's files as such files again."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from harness.errors import BadInput
+from harness.files import StrPath, with_suffixes
+from harness.forks.deploying import as_we_write_it, renamed, training_readers
+from harness.forks.portability import portability
+from harness.forks.usage import with_usage
+from harness.formats.bundle import whole_model
+from harness.formats.network import Network
+from harness.formats.params import Params, flaw
+from harness.formats.training import helper_layers, with_training_cfg
+from harness.formats.weights import write_weights
+from harness.reference.module import Darknet
+from harness.reference.read_back import USE_EXPORT, current_params, fitted_network
+from harness.sources.request import SourceRequest
+from harness.sources.scaling import Scaling
+from harness.sources.source import Source
+from harness.sources.statistics.input_range import weigh_input_range
+from harness.tracing.recording.model import Model, open_module
+from harness.tracing.recording.record import run
+from harness.verify.kernel_scale import at_training_scale
+
+_ROUNDING = 1e-4  # of an output's largest value. Both sides run the same code on the same arrays
+
+
+@dataclass
+class Saved:
+    """What `save` wrote.
+
+    Attributes:
+        cfg: The path of the new cfg.
+        weights: The path of the new .weights file.
+        names: The path of the new names file, or None if the module knows no names.
+        notes: For training: what changed in the cfg, and the commands that train the files.
+    """
+
+    cfg: Path
+    weights: Path
+    names: Path | None
+    notes: list[str] = field(default_factory=list)
+
+
+def save_module(
+    model: nn.Module, output: StrPath, verbatim: bool, for_training: bool, trust_cfg: bool
+) -> Saved:
+    """Do the work of `harness.save`, which documents the arguments."""
+    cfg, weights, names = with_suffixes(output, ".cfg", ".weights", ".names")
+    module = open_module(model)
+    if not isinstance(module, Darknet):
+        found = type(module).__name__
+        raise BadInput(f"Expected a module from harness.load, found {found}. {USE_EXPORT}")
+    net = fitted_network(module)
+    params = current_params(module, net)
+    _require_usable_values(net, params)
+    _require_same_function(module, Darknet(net, params))
+    if not trust_cfg:
+        _require_darknets_input(net, params)
+    labels = _class_names(module, net)
+    names_file = names if labels else None
+
+    notes: list[str] = []
+    if for_training:
+        net, params, notes = with_training_cfg(net, params, helper_layers(net))
+    if for_training and not verbatim:
+        params, scale_notes = at_training_scale(net, params)
+        notes += scale_notes
+    net = renamed(as_we_write_it(net, training_readers(net), labels=labels), str(cfg))
+    bundle = whole_model(weights, net.text, None, labels)
+    if for_training:
+        bundle, usage = with_usage(bundle, net, labels, names_file, for_training=True)
+        if usage:
+            notes += usage.notes(portability(net).forks)
+    bundle.guard(module.files)
+    bundle.write(lambda file: write_weights(file, net.weighted, params, verbatim))
+    return Saved(cfg, weights, names_file, notes)
+
+
+def _require_usable_values(net: Network, params: dict[int, Params]) -> None:
+    for layer in net.weighted:
+        problem = flaw(params[layer.index])
+        layer.require(not problem, "", f"its {problem}. Save the module before it diverges.")
+
+
+def _class_names(module: Darknet, net: Network) -> list[str]:
+    labels = list(module.names)
+    if labels and len(labels) != net.classes:
+        raise BadInput(
+            f"Expected {net.classes} class names in the module's `names`, found {len(labels)}. "
+            "Assign the right ones, or an empty list."
+        )
+    return labels
+
+
+def _require_darknets_input(net: Network, params: dict[int, Params]) -> None:
+    """Refuse a module whose training went on with a normalisation, which the cfg lacks."""
+    source = Source(net, params)
+    plain = SourceRequest()
+    weigh_input_range(source, plain, Scaling.stated(plain, net.shape[0]), may_ask=False)
+    if source.differences:
+        raise BadInput(
+            f"{source.differences[0].message} Use harness.export with mean= and std=, which adds a "
+            "layer for them. If it was trained on plain 0..1, pass trust_cfg=True."
+        )
+
+
+def _require_same_function(module: Darknet, rebuilt: Darknet) -> None:
+    """Run both on one image, since shapes do not show another stride, activation or added layer."""
+    generator = torch.Generator().manual_seed(0)
+    image = torch.rand(1, *rebuilt.net.shape, generator=generator)
+    found = run(Model(module), image, lambda op, results: None)
+    wanted = Model(rebuilt)(image)
+    if len(found) != len(wanted) or not all(map(_is_close, found, wanted)):
+        raise BadInput(
+            f"The module no longer computes what {module.net.file} describes. {USE_EXPORT}"
+        )
+
+
+def _is_close(found: Tensor, wanted: Tensor) -> bool:
+    if found.shape != wanted.shape:
+        return False
+    largest = float(wanted.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+    return torch.allclose(found, wanted, rtol=0, atol=_ROUNDING * largest, equal_nan=True)
