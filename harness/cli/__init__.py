@@ -24,6 +24,7 @@ _KILLED = 128  # a shell's exit code for a signal is this plus its number
 
 
 def main() -> None:
+    """Run the command line, print any error without a traceback, and exit."""
     _prepare_process()
     try:
         with reusing_memory():

@@ -35,6 +35,7 @@ from harness.inference.request import DetectorFile, DetectorRequest, Kind, kind_
 
 
 def open_detector(request: DetectorRequest) -> Detector:
+    """Make a .weights file, an ONNX file, a checkpoint or a module ready to run."""
     file = request.file
     if isinstance(file, Path) and is_onnx(file):
         return _from_onnx(file, request)
@@ -86,6 +87,7 @@ def _require_heads(net: Network) -> None:
 def _detector(
     request: DetectorRequest, net: Network, names: Names, computed_by: str, run: Runner
 ) -> Detector:
+    """Describe a detector by its cfg, whatever runs it."""
     fit = None
     if net.states_fit:
         fit = Fit(LETTERBOX if net.letter_box else STRETCH, "as the cfg says")
@@ -104,6 +106,7 @@ def _detector(
 
 
 def _from_weights(file: Path, request: DetectorRequest, net: Network) -> Detector:
+    """Open a .weights file in ONNX Runtime, in an engine, or else in our own module."""
     params = read_params(WeightsFile(file), net)  # an engine would run a misfit too
     names = find_names(net, request.names)
     if request.is_long_run and _is_left_to_us(request.engine) and in_onnx.available():

@@ -157,12 +157,8 @@ def test_anchors_in_cells_are_exported_once_confirmed(here):
     with pytest.raises(BadInput, match="does not settle its unit") as caught:
         scenes_export(model)
     assert not list(here.iterdir())
-    assert (
-        passed(
-            scenes_export(model, **pasted(re.search(r"anchors=\(.*?\)\)", str(caught.value))[0]))
-        ).boxes_matched
-        == 12
-    )
+    advice = pasted(re.search(r"anchors=\(.*?\)\)", str(caught.value))[0])
+    assert passed(scenes_export(model, **advice)).boxes_matched == 12
     assert [h.options for h in read_network("net.cfg").heads] == [
         h.options for h in read_network(CFG).heads
     ]

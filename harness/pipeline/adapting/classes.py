@@ -19,6 +19,7 @@ class NewClasses:
 
 
 def new_classes(net: Network, old_names: list[str], request: AdaptRequest) -> NewClasses:
+    """Return the classes that the request keeps and adds, in their new order."""
     kept = None
     if request.keep_classes is not None:
         kept = [_class_number(item, old_names) for item in request.keep_classes]

@@ -60,6 +60,7 @@ class Adaptation:
 
 
 def run_adaptation(request: AdaptRequest) -> Adaptation:
+    """Read the model, make each change that was asked for, and write the files."""
     net = read_network(request.cfg)
     if request.for_training and not request.into:
         require_trainable(net)
