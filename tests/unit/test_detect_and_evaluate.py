@@ -154,12 +154,34 @@ def test_detect_replaces_its_own_pictures_and_nothing_of_the_users(weights, file
 def test_options_and_files_that_do_not_fit_are_refused(weights, files):
     Path("short.weights").write_bytes(weights.read_bytes()[:-400])
     for file, options, message in [
-        ("short.weights", {}, "--cfg"),
+        ("short.weights", {}, "`cfg`"),
         ("short.weights", {"cfg": CFG}, "It ends inside"),
-        (weights, {"bgr": True}, "Leave out --bgr"),
-        (weights, {"threshold": 25}, "--threshold"),
-        (CHECKPOINT, {"engine": "native"}, "Leave out --engine"),
+        (weights, {"bgr": True}, "Leave out bgr=True"),
+        (weights, {"threshold": 25}, "`threshold`"),
+        (CHECKPOINT, {"engine": "native"}, "Leave out `engine`"),
         (files / "shapes.onnx", {"size": (96, 96)}, "only 192×192"),
     ]:
         with pytest.raises(BadInput, match=message):
             harness.detect(file, images=SCENE, **options)
+
+
+def test_names_that_contradict_an_onnx_files_own_are_refused(weights, files):
+    onnx = files / "shapes.onnx"
+
+    def found(**options):
+        (image,) = harness.detect(onnx, images=SCENE, **options).images
+        return {box.label: box.name for box in image.boxes}
+
+    Path("a.names").write_text("square\ncircle\ntriangle\n")
+    conflict = r"a\.names, line 1: this makes class 0 'square'\. The model calls it 'circle'"
+    with pytest.raises(BadInput, match=conflict):
+        found(names="a.names")
+    with pytest.raises(BadInput, match=conflict):
+        harness.evaluate(onnx, images=files, names="a.names")
+    with pytest.raises(BadInput, match=conflict):
+        harness.evaluate(weights, against=onnx, images=files, names="a.names")
+    assert found(names="a.names", trust_cfg=True) == {0: "square", 1: "circle", 2: "triangle"}
+    Path("a.names").write_text("Kreis\nSquare\nDreieck\n")  # a translation contradicts nothing
+    assert found(names="a.names") == {0: "Kreis", 1: "Square", 2: "Dreieck"}
+    with pytest.raises(BadInput, match="it is for a checkpoint"):
+        found(trust_cfg=True)
