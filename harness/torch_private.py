@@ -14,7 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # A pickled module is its `__dict__`, so reading one means knowing where torch keeps things.
 CHILDREN_TABLE = "_modules"
-PART_TABLES = {"_parameters": Tensor, "_buffers": Tensor, CHILDREN_TABLE: nn.Module}
+PART_TABLES: dict[str, type[Tensor] | type[nn.Module]] = {
+    "_parameters": Tensor,
+    "_buffers": Tensor,
+    CHILDREN_TABLE: nn.Module,
+}
 _FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 
 # `cpu()` and `float()` call this method, so a class that overrides it gets to run its own code.

@@ -10,7 +10,7 @@ from harness.errors import BadInput
 from harness.sources.records.recorded_scaling import PRETRAINING_RECORD, RecordedScaling
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.input_range import _habits, _offer
+from harness.sources.statistics.common_scalings import common_scalings, offer_scalings
 from harness.sources.statistics.input_response import EarlyLayers
 
 # Misfits are those of `EarlyLayers.misfit`. They were measured at 64, 96 and 224 pixels, on timm's
@@ -55,7 +55,7 @@ def _misfits(source: Source, recorded: Scaling) -> tuple[float, dict[str, float]
         return np.inf if found is None else found
 
     rivals = {}
-    for name, usual in _habits(source.net.shape[0]):
+    for name, usual in common_scalings(source.net.shape[0]).items():
         if not np.allclose([usual.mean, usual.std], [recorded.mean, recorded.std]):
             rivals[name] = misfit(usual)
     return misfit(recorded), dict(sorted(rivals.items(), key=lambda entry: entry[1]))
@@ -74,7 +74,7 @@ def _has_other_classes(source: Source, record: RecordedScaling) -> bool:
 
 
 def _question(file: str, record: RecordedScaling, reason: str, rivals: list[str]) -> str:
-    others = "; ".join(map(_offer, rivals)) or "its own --mean and --std"
+    others = offer_scalings(rivals) or "its own --mean and --std"
     return (
         f"{file}: {record} describe its pretraining, but {reason}. If your training code used "
         f"them too, pass {record.options}. Otherwise pass --trust-cfg and what it did: {others}."
