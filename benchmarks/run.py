@@ -17,7 +17,7 @@ import torch
 import harness
 from benchmarks.timing import Row, table
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.images import find_images
 from tests.support.common import COMMAND, ROOT
 from tests.support.detectors import ANCHORS, YoloV3
@@ -36,7 +36,7 @@ AS_IF_REMOTE = [sys.executable, "-c", f"{_REMOTE}; harness.cli.main()"]
 def prepare():
     """Darknet's source, and YOLOv3 under hand-written keys, with few boxes and with many."""
     Path("source").mkdir()
-    tarball = recipe.source_tarball(settle({}))
+    tarball = recipe.source_tarball(read_settings({}))
     subprocess.run(["tar", "-xf", tarball, "-C", "source", "--strip-components=1"], check=True)
     state = seeded(YoloV3, entries=ENTRIES).state_dict()
     state = {f"module.{key}": value for key, value in state.items() if "num_batches" not in key}

@@ -32,7 +32,7 @@ _GRAPH_BYTES = 16 << 20  # room for the operators and the heads' grids, beside t
 def plain_outputs(net: Network) -> dict[str, Layer]:
     """Return the layers that a file without decoding returns, by their names in it."""
     if net.heads:
-        return {f"head_{head.index}": net.layers[head.sources[0]] for head in net.heads}
+        return {f"head_{head.index}": net.layers[head.input_indices[0]] for head in net.heads}
     *others, last = net.outputs
     return {f"layer_{layer.index}": layer for layer in others} | {layout.OUTPUT: last}
 

@@ -25,18 +25,18 @@ from harness.errors import BadInput
 from harness.files import shipped
 from harness.formats import cfg
 from harness.formats.editing import is_helper, title
-from harness.formats.fit import read_params
 from harness.formats.layer import Layer
-from harness.formats.network import Network, parse_network, read_network, smaller
+from harness.formats.network import Network, at_small_size, parse_network, read_network
 from harness.formats.params import Params, scaled_back
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.images import find_images, fit, to_input
 from harness.reference.module import Darknet
 from harness.sources.checkpoint import from_checkpoint
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.weigh import weigh_statistics
+from harness.sources.statistics.examine import examine_statistics
 from tests.support.retrained import noise, recalibrated
 from tests.support.seeded import photos
 
@@ -92,7 +92,7 @@ def judge(trial: Trial) -> tuple[str, str]:
         source.checkpoint = Checkpoint(Path("planted.pth"), "", {}, {}, {}, {})
         source.movable = [layer.index for layer in trial.model.own_layers]
     request = SourceRequest(std=(1.0,), bgr=False)
-    weigh_statistics(source, request, Scaling.stated(request, net.shape[0]))
+    examine_statistics(source, request, Scaling.stated(request, net.shape[0]))
     if source.differences:
         return "refused", source.differences[0].message
     if source.questions:
@@ -114,7 +114,7 @@ def correct(model: Model, rng: random.Random) -> Iterator[Trial]:
 
 def with_weak_statistics(model: Model, rng: random.Random) -> Iterator[Trial]:
     """The correct model, with statistics from other kinds of image or from short training."""
-    shape = smaller(model.net).shape
+    shape = at_small_size(model.net).shape
     scenes = find_images([shipped("images/scenes")])
     drawings = np.vstack([to_input(fit(path, shape)[0]) for path in scenes])
     trainings = [
@@ -129,7 +129,9 @@ def with_weak_statistics(model: Model, rng: random.Random) -> Iterator[Trial]:
 
 def _retrained(model: Model, images: torch.Tensor, steps: int | None) -> Model:
     params = {index: copy.deepcopy(scaled_back(own)) for index, own in model.params.items()}
-    recalibrated(Darknet(smaller(model.net), params), images, steps=steps)  # shares the arrays
+    recalibrated(
+        Darknet(at_small_size(model.net), params), images, steps=steps
+    )  # shares the arrays
     return replace(model, params=params)
 
 
@@ -153,9 +155,9 @@ def reversed_concatenations(model: Model, rng: random.Random) -> Iterator[Trial]
     for layer in reversed(model.net.layers):
         own = model.params.get(layer.index)
         if layer.index in upstream or (own and has_statistics(own)):
-            upstream.update(layer.sources)
+            upstream.update(layer.input_indices)
     routes = [x for x in model.net.layers if x.kind == "route" and x.index in upstream]
-    joins = [route for route in routes if route.sources != route.sources[::-1]]
+    joins = [route for route in routes if route.input_indices != route.input_indices[::-1]]
     for route in _shuffled(joins, rng):
         backwards = ",".join(map(str, route["layers"][::-1]))
         yield Trial(str(route), model.edited([route], "layers", backwards))
@@ -196,7 +198,7 @@ def _plain_heads(model: Model) -> list[Layer]:
     """The [yolo] and [region] heads that one of the model's own convolutions feeds."""
     feeders = {layer.index for layer in model.own_layers if layer.kind == "convolutional"}
     heads = [head for head in model.net.heads if head.kind in ("yolo", "region")]
-    return [head for head in heads if head.sources[0] in feeders]
+    return [head for head in heads if head.input_indices[0] in feeders]
 
 
 def _layouts(head: Layer) -> dict[str, np.ndarray]:
@@ -219,10 +221,10 @@ def other_head_layouts(model: Model, rng: random.Random) -> Iterator[Trial]:
     for name in _shuffled(list(_layouts(heads[0])), rng):
         params = dict(model.params)
         for head in heads:
-            own = params[head.sources[0]]
+            own = params[head.input_indices[0]]
             order = _layouts(head)[name]
             arrays = {key: array[order] for key, array in own.arrays.items()}
-            params[head.sources[0]] = replace(own, arrays=arrays)
+            params[head.input_indices[0]] = replace(own, arrays=arrays)
         yield Trial(name, replace(model, params=params))
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.sources.records.code_bases import CODE_BASES, CodeBase
 
 PAGE = Path(__file__).parents[1] / "docs/code-bases.md"
@@ -21,7 +21,7 @@ def boxes_cell(base: CodeBase) -> str:
     elif not base.v5:
         words.append("ignores `scale_x_y`")
     if base.masks:
-        words.append(f"masks {'/'.join(map(spell, base.masks))}")
+        words.append(f"masks {'/'.join(map(format_value, base.masks))}")
     if base.anchors:
         words.append("fixed anchors")
     return "; ".join(words)

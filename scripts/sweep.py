@@ -12,7 +12,7 @@ from pathlib import Path
 
 import harness
 from harness.engines.choice import choose_engine, named_engine
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.forks.support import misreadings
 from harness.formats.network import read_network
 from harness.images import find_images
@@ -25,7 +25,7 @@ def outcome(path: Path, folder: Path) -> tuple[str, str]:
     except harness.BadInput as error:
         return "refused", str(error)
     try:
-        engine = named_engine(settle({})) or choose_engine(settle({}), net)
+        engine = named_engine(read_settings({})) or choose_engine(read_settings({}), net)
     except harness.BadInput as error:
         return "not for this engine", str(error)
     if wrong := misreadings(net, engine.about.fork):

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 import harness
 from harness.engines import container
 from harness.engines.job import cores
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 
 settings.register_profile(
@@ -66,7 +66,7 @@ def golden(shared):
 def source(tmp_path_factory):
     """The cfg and data folders of darknet's own source."""
     folder = tmp_path_factory.mktemp("source")
-    with tarfile.open(source_tarball(settle({}))) as tar:
+    with tarfile.open(source_tarball(read_settings({}))) as tar:
         for member in tar:
             path = folder.joinpath(*Path(member.name).parts[1:])
             if member.isfile() and path.parent.name in ("cfg", "data"):

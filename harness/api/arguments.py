@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from harness.engines.settings import Settings, settle
+from harness.engines.settings import Settings, read_settings
 from harness.errors import BadInput, inapplicable, one_of
 from harness.files import StrPath
 from harness.forks.fork import Fork
@@ -124,4 +124,4 @@ class EngineOptions(NamedTuple):
 
     def settings(self) -> Settings:
         """Fill in the rest from the environment and the defaults."""
-        return settle(self._asdict())
+        return read_settings(self._asdict())

@@ -18,9 +18,9 @@ from harness.api.boundary import public
 from harness.errors import BadInput, inapplicable, one_of
 from harness.facts import Claim
 from harness.files import StrPath, with_suffixes
-from harness.formats.fit import read_params
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.images.finding import as_paths
 from harness.pipeline.loading import as_module
 from harness.pipeline.request import Request

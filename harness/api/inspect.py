@@ -13,11 +13,11 @@ from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
 from harness.forks.portability import portability
-from harness.formats.fit import impostor, misfit, unusable
 from harness.formats.layer import Layer
 from harness.formats.network import Network, read_network
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import HEADER, WeightsFile
+from harness.formats.weights_match import not_weights_file, unusable, weights_mismatch
 from harness.sources.request import SourceRequest
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def _layer_info(layer: Layer, header_size: int) -> LayerInfo:
 
 
 def _of_weights(file: WeightsFile, net: Network | None) -> Inspection:
-    problem = misfit(file, net) if net else impostor(file)
+    problem = weights_mismatch(file, net) if net else not_weights_file(file)
     if problem and problem.cause == Cause.NOT_WEIGHTS:
         raise BadInput(str(problem))
     problem = problem or unusable(file, net)

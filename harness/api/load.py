@@ -6,9 +6,9 @@ from torch import nn
 
 from harness.api.boundary import public
 from harness.files import StrPath
-from harness.formats.fit import read_params
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.pipeline.loading import as_module, partial_file_notes
 from harness.pipeline.saving import Saved, save_module
 from harness.reference.module import Darknet

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from harness.checkpoint.misfit import MAX_CORRECT_MISFIT, Residuals
-from harness.checkpoint.statistics import Bench, has_statistics
+from harness.checkpoint.statistics import AuditRun, has_statistics
 from harness.checkpoint.wiring_search import improve_wiring
 from harness.console import listed
 from harness.files import shipped
 from harness.formats.layer import Shape
-from harness.formats.network import Network, smaller
+from harness.formats.network import Network, at_small_size
 from harness.formats.params import Params
 from harness.images import STRETCH, find_images, fit, to_input
 
@@ -46,7 +46,7 @@ class Audit:
 
     state: State
     message: str
-    bench: Bench | None = None  # the run with the best wiring found; None without statistics
+    run: AuditRun | None = None  # the one with the best wiring found; None without statistics
     moved: dict[int, Params] = field(default_factory=dict)  # better tensors for these layers
     rewired: dict[int, tuple[int, ...]] = field(default_factory=dict)  # better inputs for these
     miswired: int | None = None  # the layer that the message is about, if the state is wrong
@@ -68,7 +68,7 @@ def audit(
     """
     if sum(map(has_statistics, params.values())) < MIN_NORMS:
         return Audit(State.CANNOT_TELL, "batch-norm statistics are missing or untrained")
-    net = smaller(net)
+    net = at_small_size(net)
 
     def other_batches() -> Iterator[np.ndarray]:
         drawn_scenes = find_images([shipped("images/scenes")])
@@ -77,7 +77,7 @@ def audit(
             yield prepare(_image_batch(images, net.shape))
 
     def audit_on(batch: np.ndarray) -> Audit:
-        run = Bench(net, params, prepare(batch))
+        run = AuditRun(net, params, prepare(batch))
         improve_wiring(run)
         return replace(_verdict(run, params), other_batches=other_batches)
 
@@ -99,11 +99,11 @@ def _image_batch(paths: Sequence[Path], shape: Shape) -> np.ndarray:
 
 
 def _mean_misfit(result: Audit) -> float:
-    misfits = result.bench.wiring_misfits() if result.bench else {}
+    misfits = result.run.wiring_misfits() if result.run else {}
     return statistics.fmean(misfits.values()) if misfits else np.inf
 
 
-def _verdict(run: Bench, given_params: Mapping[int, Params]) -> Audit:
+def _verdict(run: AuditRun, given_params: Mapping[int, Params]) -> Audit:
     """Turn a run that has been through the search into a result."""
     moved = {index: own for index, own in run.params.items() if own is not given_params[index]}
     if wrong := _better_inputs(run) or _foreign_layer(run):
@@ -122,13 +122,13 @@ def _verdict(run: Bench, given_params: Mapping[int, Params]) -> Audit:
     return Audit(State.REPAIRED if moved else State.CONFIRMED, message, run, moved)
 
 
-def _better_inputs(run: Bench) -> Audit | None:
+def _better_inputs(run: AuditRun) -> Audit | None:
     """Return the result for a network in which the search rewired a route or a shortcut."""
     layers = run.net.layers
     rewired = {
         index: inputs
         for index, inputs in sorted(run.rewired.items())
-        if inputs != layers[index].sources
+        if inputs != layers[index].input_indices
     }
     if not rewired:
         return None
@@ -136,12 +136,12 @@ def _better_inputs(run: Bench) -> Audit | None:
     # "Such as": neighbouring layers are alike, so the best input need not be the right one.
     message = (
         "the batch-norm statistics after it fit clearly better with other inputs than layers "
-        f"{listed(layers[first].sources)}, such as {listed(rewired[first])}"
+        f"{listed(layers[first].input_indices)}, such as {listed(rewired[first])}"
     )
     return Audit(State.WRONG, message, run, rewired=rewired, miswired=first)
 
 
-def _foreign_layer(run: Bench) -> Audit | None:
+def _foreign_layer(run: AuditRun) -> Audit | None:
     """Return the result for a network with a layer whose statistics show no trace of its input."""
     misfits = run.wiring_misfits()
     if not misfits:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from harness.checkpoint.misfit import TINY_VARIANCE
-from harness.checkpoint.statistics import Bench, Change
+from harness.checkpoint.statistics import AuditRun, Change
 from harness.formats.params import Params
 
 MAX_VOTERS = 12  # the layers that the epsilon changes most; this bounds the time
@@ -65,7 +65,7 @@ class Evidence:
         return opposite.is_clear
 
 
-def evidence_for(run: Bench, eps: float) -> Evidence:
+def evidence_for(run: AuditRun, eps: float) -> Evidence:
     """Try the epsilon in one layer at a time, and see whether the next layers misfit less."""
     norms = list(filter(run.has_measured_norm, run.residuals))
     damping = {index: _damping(run.params[index], eps) for index in norms}

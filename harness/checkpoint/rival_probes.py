@@ -17,7 +17,7 @@ from harness.causes import Cause
 from harness.checkpoint.means import channel_means, channel_sums, filter_means
 from harness.checkpoint.misfit import live_filters, shift_misfit
 from harness.checkpoint.rivals import Rival
-from harness.checkpoint.statistics import Bench, activated
+from harness.checkpoint.statistics import AuditRun, activated
 from harness.formats.layer import Layer
 from harness.reference.module import Block
 
@@ -43,7 +43,7 @@ class _Probe(NamedTuple):
     after: float
 
 
-def shortlist(run: Bench, layers_by_rival: Mapping[Rival, list[Layer]]) -> list[Rival]:
+def shortlist(run: AuditRun, layers_by_rival: Mapping[Rival, list[Layer]]) -> list[Rival]:
     """Return the rivals that gain most in their probes."""
     probes: dict[Rival, list[_Probe]] = defaultdict(list)
     for index, rivals in _rivals_to_probe(run, layers_by_rival).items():
@@ -70,7 +70,7 @@ def _total_gain(probes: list[_Probe]) -> float:
 
 
 def _rivals_to_probe(
-    run: Bench, layers_by_rival: Mapping[Rival, list[Layer]]
+    run: AuditRun, layers_by_rival: Mapping[Rival, list[Layer]]
 ) -> dict[int, list[Rival]]:
     """Return the rivals to probe in each layer, by its index."""
     suspects = _feeders_of_the_worst(run)
@@ -84,7 +84,7 @@ def _rivals_to_probe(
     return rivals_by_layer
 
 
-def _feeders_of_the_worst(run: Bench) -> set[int]:
+def _feeders_of_the_worst(run: AuditRun) -> set[int]:
     misfits = run.wiring_misfits()
     worst = sorted(misfits, key=lambda index: -misfits[index])[:WORST_NORMS]
     found: set[int] = set()
@@ -94,7 +94,9 @@ def _feeders_of_the_worst(run: Bench) -> set[int]:
     return found
 
 
-def _probe_layer(run: Bench, layer: Layer, rivals: list[Rival]) -> Iterator[tuple[Rival, _Probe]]:
+def _probe_layer(
+    run: AuditRun, layer: Layer, rivals: list[Rival]
+) -> Iterator[tuple[Rival, _Probe]]:
     """Probe each rival in this layer, unless the next batch norm leaves nothing to gain.
 
     One image is enough to estimate by how much a rival moves the means that all images gave.
@@ -129,7 +131,7 @@ def _probe_layer(run: Bench, layer: Layer, rivals: list[Rival]) -> Iterator[tupl
         yield rival, _Probe(before, after)
 
 
-def _mean_predictor(run: Bench, layer: Layer) -> Callable[[Tensor], np.ndarray]:
+def _mean_predictor(run: AuditRun, layer: Layer) -> Callable[[Tensor], np.ndarray]:
     """Return a function from the layer's input to its live filters' means, in deviations."""
     params = run.params[layer.index]
     live = live_filters(params)

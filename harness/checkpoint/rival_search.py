@@ -20,7 +20,7 @@ from harness.checkpoint.misfit import (
 )
 from harness.checkpoint.rival_probes import BETTER_SHARE, MIN_GAIN, MIN_LONE_GAIN, shortlist
 from harness.checkpoint.rivals import Rival, rivals_of
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.layer import Layer
 
 # These were set on the tuning models in docs/audit.md.
@@ -49,7 +49,9 @@ class Finding:
         return len(self.witnesses) * (self.before - self.after)
 
 
-def better_rival(run: Bench, other_batches: Callable[[], Iterable[np.ndarray]]) -> Finding | None:
+def better_rival(
+    run: AuditRun, other_batches: Callable[[], Iterable[np.ndarray]]
+) -> Finding | None:
     """Return the rival that matches the statistics best, if one is clearly better than the cfg.
 
     `other_batches` give a second opinion, since a wrong cfg misfits on every kind of image.
@@ -68,7 +70,7 @@ def better_rival(run: Bench, other_batches: Callable[[], Iterable[np.ndarray]]) 
     return finding
 
 
-def _layers_by_rival(run: Bench) -> dict[Rival, list[Layer]]:
+def _layers_by_rival(run: AuditRun) -> dict[Rival, list[Layer]]:
     """Return every rival, with the layers that it could replace."""
     found = defaultdict(list)
     for layer in run.layers:
@@ -80,7 +82,7 @@ def _layers_by_rival(run: Bench) -> dict[Rival, list[Layer]]:
     return found
 
 
-def _try_rival(run: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:
+def _try_rival(run: AuditRun, rival: Rival, layers: list[Layer]) -> Finding | None:
     """Run the rival in all its layers, or else in the stretch where it gains, such as a backbone.
 
     Returns None unless it is clearly better there.
@@ -108,7 +110,7 @@ def _try_rival(run: Bench, rival: Rival, layers: list[Layer]) -> Finding | None:
     return finding if is_significant and _gains_enough(finding) else None
 
 
-def _gain(run: Bench, rival_run: Bench, witness: int | None) -> float:
+def _gain(run: AuditRun, rival_run: AuditRun, witness: int | None) -> float:
     if witness is None:
         return 0.0
     return run.misfit(witness) - rival_run.misfit(witness)
@@ -126,7 +128,7 @@ def _only_gaining_stretch(gains: list[float]) -> slice | None:
     return None
 
 
-def _may_mislead(run: Bench, rival_run: Bench, witnesses: set[int]) -> bool:
+def _may_mislead(run: AuditRun, rival_run: AuditRun, witnesses: set[int]) -> bool:
     """Say whether other images, short training or a small input could explain a rival's gain."""
     if statistics.median(rival_run.wiring_misfits().values()) > MAX_FAMILIAR_MISFIT:
         return True
@@ -137,7 +139,7 @@ def _may_mislead(run: Bench, rival_run: Bench, witnesses: set[int]) -> bool:
     return has_only_small_maps and len(witnesses) < MANY_WITNESSES
 
 
-def _pattern_misfit(run: Bench, witnesses: set[int]) -> float:
+def _pattern_misfit(run: AuditRun, witnesses: set[int]) -> float:
     """Return the misfit of the means that is left once each layer's are scaled by the best factor.
 
     After short training all running means fall short, so any weaker activation would match better.
@@ -163,7 +165,7 @@ def _gains_enough(finding: Finding) -> bool:
     return is_better and len(finding.witnesses) >= MANY_WITNESSES
 
 
-def _likeliest(run: Bench, findings: list[Finding]) -> Finding:
+def _likeliest(run: AuditRun, findings: list[Finding]) -> Finding:
     """Return the best finding. Of several that tie, take the value that the cfg uses most."""
     best = max(findings, key=lambda finding: finding.gain)
     tied = [finding for finding in findings if _is_tied(finding, best)]
@@ -179,7 +181,7 @@ def _is_tied(finding: Finding, best: Finding) -> bool:
     return finding.gain >= TIED_SHARE * best.gain and BETTER_SHARE * finding.after <= best.after
 
 
-def _is_refuted_by(batch: np.ndarray, run: Bench, finding: Finding) -> bool:
+def _is_refuted_by(batch: np.ndarray, run: AuditRun, finding: Finding) -> bool:
     """Say whether the cfg matches these images about as well as the rival matches any."""
     stated_misfit = _mean_misfit(run.rerun(images=batch), finding.witnesses)
     to_beat = BETTER_SHARE * stated_misfit
@@ -189,9 +191,9 @@ def _is_refuted_by(batch: np.ndarray, run: Bench, finding: Finding) -> bool:
     return _mean_misfit(rival_run, finding.witnesses) > to_beat
 
 
-def _mean_misfit(run: Bench, witnesses: set[int]) -> float:
+def _mean_misfit(run: AuditRun, witnesses: set[int]) -> float:
     return statistics.fmean(map(run.misfit, witnesses))
 
 
-def _errors(run: Bench, witnesses: set[int]) -> np.ndarray:
+def _errors(run: AuditRun, witnesses: set[int]) -> np.ndarray:
     return np.hstack([run.residuals[index].errors for index in witnesses])

@@ -59,7 +59,7 @@ def activated(layer: Layer, output: Tensor) -> Tensor:
     return _ACTIVATE[layer.options.get("activation", "linear")](output)
 
 
-class Bench:
+class AuditRun:
     """One run of a network. It keeps every output, so that a change can be tried cheaply.
 
     Attributes:
@@ -85,7 +85,7 @@ class Bench:
         return self.net.layers[: self.net.weighted[-1].index + 1]
 
     def inputs_of(self, layer: Layer) -> tuple[int, ...]:
-        return self.rewired.get(layer.index, layer.sources)
+        return self.rewired.get(layer.index, layer.input_indices)
 
     def misfit(self, index: int) -> float:
         return self.residuals[index].misfit
@@ -184,16 +184,16 @@ class Bench:
         self.rewired |= change.inputs
         self._update_from(min(change.layers))
 
-    def rerun(self, others: Iterable[Layer] = (), images: np.ndarray | None = None) -> "Bench":
+    def rerun(self, others: Iterable[Layer] = (), images: np.ndarray | None = None) -> "AuditRun":
         """Return a whole new run. `others` take the place of the layers with their indices."""
         layers = [replace(layer) for layer in self.net.layers]
         for other in others:
             layers[other.index] = replace(other)
         for index, inputs in self.rewired.items():
-            layers[index].sources = inputs
+            layers[index].input_indices = inputs
         if images is None:
             images = self.outputs[IMAGE].numpy()
-        return Bench(replace(self.net, layers=layers), self.params, images)
+        return AuditRun(replace(self.net, layers=layers), self.params, images)
 
     def output_of(self, layer: Layer, earlier_outputs: Mapping[int, Tensor]) -> Tensor:
         """Run one layer on the given outputs. It may be a variant of the network's own layer."""

@@ -170,7 +170,7 @@ def _first_norm(net: Network, params: Mapping[int, Params]) -> tuple[Params, _Re
     responses = {IMAGE: _Response(np.eye(colours), np.zeros(colours), np.ones(colours))}
     for layer in net.layers:
         own = params.get(layer.index)
-        response = _response_of(layer, own, [responses[index] for index in layer.sources])
+        response = _response_of(layer, own, [responses[index] for index in layer.input_indices])
         if not response:
             return None
         if own and own.normalised:

@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.checkpoint.means import channel_means, channel_sums, filter_means
 from harness.checkpoint.misfit import SIGNIFICANT, live_filters, shift_errors, significance
-from harness.checkpoint.statistics import Bench, Change, Effect
+from harness.checkpoint.statistics import AuditRun, Change, Effect
 from harness.checkpoint.units import Signature, main_shape, natural, signature
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -37,7 +37,7 @@ def twin_groups(
 
 
 def undecided_twins(
-    net: Network, params: Mapping[int, Params], movable: Iterable[int], run: Bench | None
+    net: Network, params: Mapping[int, Params], movable: Iterable[int], run: AuditRun | None
 ) -> tuple[Layer, Layer] | None:
     """Return the first two layers whose tensors might as well change places."""
     for group in twin_groups(net, params, movable):
@@ -81,7 +81,7 @@ def _does_not_help(effects: list[Effect]) -> bool:
 class _SwapTest:
     """Tries twins in each other's place. Layers are given by their indices, the earlier first."""
 
-    def __init__(self, run: Bench) -> None:
+    def __init__(self, run: AuditRun) -> None:
         self.run = run
         self.layers = run.net.layers
         self.cached_sums: dict[object, np.ndarray] = {}
@@ -125,7 +125,7 @@ class _SwapTest:
         if geometry not in self.cached_sums:
             self.cached_sums[geometry] = channel_sums(layer, params.arrays["kernel"])
         if place not in self.cached_input_means:
-            self.cached_input_means[place] = channel_means(self.run.outputs[layer.sources[0]])
+            self.cached_input_means[place] = channel_means(self.run.outputs[layer.input_indices[0]])
         sums = self.cached_sums[geometry]
         means = filter_means(layer, sums, self.cached_input_means[place])[:, 0]
         gaps = means + params.arrays.get("bias", 0) - params.arrays["mean"]
@@ -142,7 +142,7 @@ class _SwapTest:
     def _leads_to(self, earlier: int, later: int) -> bool:
         reached = {earlier}
         for layer in self.layers[earlier + 1 : later + 1]:
-            if reached.intersection(layer.sources):
+            if reached.intersection(layer.input_indices):
                 reached.add(layer.index)
         return later in reached
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from harness.checkpoint.misfit import MAX_CORRECT_MISFIT, SIGNIFICANT, significance
-from harness.checkpoint.statistics import Bench, Change, Effect
+from harness.checkpoint.statistics import AuditRun, Change, Effect
 from harness.formats.layer import Layer
 
 # These two were set on the tuning models in docs/audit.md.
@@ -25,7 +25,7 @@ MAX_OTHER_INPUTS = 8  # the nearest layers that are tried in place of a route's 
 MAX_OTHER_ORDERS = 23  # of a route's inputs; 4! − 1 is every other order of up to four
 
 
-def improve_wiring(run: Bench) -> None:
+def improve_wiring(run: AuditRun) -> None:
     """Have the run adopt every change that the statistics match clearly better."""
     fruitless: set[int] = set()
     for _ in range(MAX_ROUNDS_A_LAYER * len(run.net.layers)):
@@ -38,7 +38,7 @@ def improve_wiring(run: Bench) -> None:
             fruitless.add(suspect.index)
 
 
-def _next_suspect(run: Bench, fruitless: set[int]) -> Layer | None:
+def _next_suspect(run: AuditRun, fruitless: set[int]) -> Layer | None:
     """Return the first layer that misfits badly, or else the first that misfits slightly.
 
     Early layers come first, since a fault in one spoils the next.
@@ -54,7 +54,7 @@ def _next_suspect(run: Bench, fruitless: set[int]) -> Layer | None:
     return run.net.layers[min(bad or suspects)]
 
 
-def _best_change(run: Bench, suspect: Layer) -> Change | None:
+def _best_change(run: AuditRun, suspect: Layer) -> Change | None:
     """Return the swap or reversal that cures the suspect best, or else another input that does.
 
     Another input is the last resort, since there are many to try and one may match by luck.
@@ -73,7 +73,7 @@ def _best_change(run: Bench, suspect: Layer) -> Change | None:
     return _best_of(run, suspect, _rewirings(run, nearby))
 
 
-def _best_of(run: Bench, suspect: Layer, changes: Iterable[Change]) -> Change | None:
+def _best_of(run: AuditRun, suspect: Layer, changes: Iterable[Change]) -> Change | None:
     """Return the change that gains most in all layers, of those that cure the suspect."""
     before = run.misfit(suspect.index)
     cured_below = min(CURED_SHARE * before, MAX_CORRECT_MISFIT)
@@ -103,7 +103,7 @@ def _is_significant(effects: list[Effect]) -> bool:
     return significance(all_before, all_after) > SIGNIFICANT
 
 
-def _swaps(run: Bench, nearby: list[Layer]) -> Iterator[Change]:
+def _swaps(run: AuditRun, nearby: list[Layer]) -> Iterator[Change]:
     """Yield each swap of a nearby layer's tensors with another layer's of the same shapes."""
     # Where some layers have keys, one without is a helper layer that `export` added.
     keyed = [layer for layer in run.net.weighted if run.params[layer.index].keys]
@@ -116,19 +116,19 @@ def _swaps(run: Bench, nearby: list[Layer]) -> Iterator[Change]:
                 yield run.swap([(layer.index, other.index)])
 
 
-def _reversals(run: Bench, nearby: list[Layer]) -> Iterator[Change]:
+def _reversals(run: AuditRun, nearby: list[Layer]) -> Iterator[Change]:
     for layer in nearby:
-        if layer.kind == "route" and len(layer.sources) > 1:
+        if layer.kind == "route" and len(layer.input_indices) > 1:
             yield Change(inputs={layer.index: run.inputs_of(layer)[::-1]})
 
 
-def _rewirings(run: Bench, nearby: list[Layer]) -> Iterator[Change]:
+def _rewirings(run: AuditRun, nearby: list[Layer]) -> Iterator[Change]:
     for layer in nearby:
         for inputs in _other_inputs(run, layer):
             yield Change(inputs={layer.index: inputs})
 
 
-def _other_inputs(run: Bench, layer: Layer) -> Iterator[tuple[int, ...]]:
+def _other_inputs(run: AuditRun, layer: Layer) -> Iterator[tuple[int, ...]]:
     """Yield a route's inputs in other orders, and a route's or shortcut's with one replaced."""
     if layer.kind not in ("route", "shortcut"):
         return
@@ -141,7 +141,7 @@ def _other_inputs(run: Bench, layer: Layer) -> Iterator[tuple[int, ...]]:
             yield (*inputs[:position], other, *inputs[position + 1 :])
 
 
-def _substitutes(run: Bench, reader: Layer, current: Layer) -> list[int]:
+def _substitutes(run: AuditRun, reader: Layer, current: Layer) -> list[int]:
     """Return the layers nearest to one of the reader's inputs that it could read instead."""
     earlier = run.net.layers[: reader.index]
     same_shape = [layer.index for layer in earlier if layer.shape == current.shape]

@@ -35,7 +35,7 @@ class Settings:
         return bool(self.darknet or self.image) or self.engine == "opencv"
 
 
-def settle(options: Mapping[str, Any]) -> Settings:
+def read_settings(options: Mapping[str, Any]) -> Settings:
     """Return the settings of a call. `options` has None for each field that was not given."""
     given = {name: value for name, value in options.items() if value is not None}
     values = _from_the_environment(given)

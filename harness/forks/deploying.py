@@ -24,7 +24,7 @@ def is_tidy(net: Network, letterboxed: str = "") -> bool:
     return not any(cfg_objections(net, fork) for fork in able_forks(net))
 
 
-def as_we_write_it(
+def with_clean_cfg(
     net: Network,
     forks: Sequence[Fork] | None = None,
     letterboxed: str = "",

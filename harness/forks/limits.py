@@ -15,7 +15,7 @@ _HANK_SIZE_STEP = 32  # its parser refuses a detector whose sides are not multip
 
 
 def original(net: Network, layer: Layer) -> Problems:
-    if layer.kind == "shortcut" and len(layer.sources) > 2:
+    if layer.kind == "shortcut" and len(layer.input_indices) > 2:
         yield "from", "adds only the first layer in from"
     if layer is net.layers[-1] and net.heads and not layer.is_head:
         yield "", "takes the class count from the last layer, which is not a head"
@@ -37,7 +37,7 @@ def hank(net: Network, layer: Layer) -> Problems:
 
 
 def opencv(net: Network, layer: Layer) -> Problems:
-    input_layers = [net.layers[index] for index in layer.sources if index != IMAGE]
+    input_layers = [net.layers[index] for index in layer.input_indices if index != IMAGE]
     if layer.kind == "shortcut" and (len(layer.inputs) > 2 or _adds_other_sizes(layer)):
         yield "from", "adds only two layers of one size"
     reads_vector = any(earlier.kind == "connected" for earlier in input_layers)
@@ -48,7 +48,7 @@ def opencv(net: Network, layer: Layer) -> Problems:
         yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
     if any(earlier.is_head for earlier in input_layers) and layer.kind != "cost":
         yield "", "cannot treat a head's output, which it has decoded, as an image"
-    if layer.kind == "route" and layer["groups"] > 1 and len(layer.sources) > 1:
+    if layer.kind == "route" and layer["groups"] > 1 and len(layer.input_indices) > 1:
         yield "groups", "takes a group only from a single layer"
     if layer.kind == "crop" and not layer["noadjust"]:
         yield "noadjust", "crops only with noadjust=1"
@@ -65,7 +65,7 @@ def _newer_darknets(net: Network, layer: Layer) -> Problems:
     if layer.kind == "shortcut":
         if _adds_other_sizes(layer):
             yield "from", "cannot add layers of different sizes"
-        added = net.layers[layer.sources[1]]
+        added = net.layers[layer.input_indices[1]]
         if added.inputs[0] == layer.shape and added.shape[0] < layer.shape[0]:
             yield "from", "reads past the end of the narrower layer"
     yield from _region_without_softmax(layer)
@@ -140,6 +140,6 @@ def _opencv_connected(net: Network, layer: Layer) -> Problems:
     _, height, width = layer.inputs[0]
     if height == 1 and width > 1:
         yield "", "miscounts the inputs from a map that is one row high"
-    readers = net.readers[layer.sources[0]]
+    readers = net.readers[layer.input_indices[0]]
     if height > 1 and any(reader.kind == "route" for reader in readers):
         yield "", "miscounts the channels of this layer's input when a route reads it too"

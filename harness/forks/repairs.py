@@ -57,7 +57,7 @@ def add_below(key: str, value: object) -> Repair:
 
 
 def assignment(key: str, value: object) -> str:
-    """Return `key=value` as every fork reads it. Unlike `cfg.spell`, it rounds nothing."""
+    """Return `key=value` as every fork reads it. Unlike `cfg.format_value`, it rounds nothing."""
     items = value if isinstance(value, tuple) else (value,)
     texts = [
         np.format_float_positional(item, trim="-") if isinstance(item, float) else str(item)

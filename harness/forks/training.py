@@ -27,8 +27,8 @@ def overwritten_gradients(net: Network) -> list[int]:
         for layer in net.layers
         if layer.kind == "convolutional"
         and layer["size"] == 1
-        and layer.sources[0] != IMAGE
-        and len(net.readers[layer.sources[0]]) > 1
+        and layer.input_indices[0] != IMAGE
+        and len(net.readers[layer.input_indices[0]]) > 1
     ]
 
 

@@ -108,10 +108,10 @@ def edit(text: str, changes: Iterable[tuple[Section, Mapping[str, object]]]) -> 
     return "".join(lines)
 
 
-def spell(value: object) -> str:
+def format_value(value: object) -> str:
     """Return a value as text that every fork's parser reads. Floats are rounded to float32."""
     if isinstance(value, tuple | list):
-        return ",".join(map(spell, value))
+        return ",".join(map(format_value, value))
     if isinstance(value, float):
         return np.format_float_positional(np.float32(value), trim="-")
     return str(value)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.causes import Cause, Difference
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 
@@ -25,8 +25,8 @@ def same_anchors(first: np.ndarray, second: np.ndarray) -> bool:
 
 def is_assembled(net: Network, head: Layer) -> bool:
     """Whether a route puts the head together, from branches that each have their activation."""
-    feeder = net.layers[head.sources[0]]
-    return feeder.kind == "route" and len(feeder.sources) > 1
+    feeder = net.layers[head.input_indices[0]]
+    return feeder.kind == "route" and len(feeder.input_indices) > 1
 
 
 def _anchor_unit(net: Network, head: Layer) -> np.ndarray:
@@ -53,7 +53,7 @@ class Decoding:
     @classmethod
     def of(cls, net: Network, head: Layer) -> "Decoding":
         """Return the decoding that the cfg states for this head."""
-        feeder = net.layers[head.sources[0]]
+        feeder = net.layers[head.input_indices[0]]
         reads_sigmoid = feeder.options.get("activation") == "logistic" or is_assembled(net, head)
         return cls(
             anchors=anchors(head) * _anchor_unit(net, head),
@@ -73,9 +73,11 @@ def decoding_differences(
         yield Difference(Cause.BOX_DECODING, head.index, message, fix)
     if not same_anchors(wanted.anchors, found.anchors):
         unit = _anchor_unit(net, head)
-        picked = spell((found.anchors / unit).round(4).ravel().tolist())
-        used = spell((wanted.anchors / unit).round(4).ravel().tolist())
-        picks = "the head has" if head.kind == "region" else f"mask={spell(head['mask'])} picks"
+        picked = format_value((found.anchors / unit).round(4).ravel().tolist())
+        used = format_value((wanted.anchors / unit).round(4).ravel().tolist())
+        picks = (
+            "the head has" if head.kind == "region" else f"mask={format_value(head['mask'])} picks"
+        )
         message = (
             f"{head.place('anchors')}: {picks} the anchors {picked}, and {whose} uses {used}. "
             "The weights are not at fault."
@@ -87,7 +89,7 @@ def _formula_fix(net: Network, head: Layer, found: Decoding, wanted: Decoding) -
     """Return the advice that gives the head the wanted formulas, or "" if it has them."""
     changes = []
     if wanted.v5 != found.v5:
-        feeder = net.layers[head.sources[0]]
+        feeder = net.layers[head.input_indices[0]]
         activation = "logistic" if wanted.v5 else "linear"
         changes.append(f"activation={activation} at line {feeder.line('activation')}")
         changes.append(f"new_coords={int(wanted.v5)} at line {head.line('new_coords')}")

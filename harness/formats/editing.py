@@ -105,7 +105,9 @@ def _shifted_indices(layer: Layer) -> dict[str, str]:
             continue
         indices = (value,) if isinstance(value, int) else value
         if any(index >= 0 for index in indices):
-            shifted[key] = cfg.spell([index + 1 if index >= 0 else index for index in indices])
+            shifted[key] = cfg.format_value(
+                [index + 1 if index >= 0 else index for index in indices]
+            )
     return shifted
 
 

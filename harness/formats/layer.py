@@ -20,7 +20,7 @@ class Layer:
     section: Section
     file: str
     options: dict[str, Any]  # every key that affects inference, typed, with defaults filled in
-    sources: tuple[int, ...] = ()  # the indices of the layers that it reads
+    input_indices: tuple[int, ...] = ()  # of the layers that it reads
     inputs: tuple[Shape, ...] = ()  # their shapes
     shape: Shape = (0, 0, 0)  # of its output
     arrays: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in file order

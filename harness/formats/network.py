@@ -73,15 +73,15 @@ class Network:
         """The layers that read each layer's output, in order."""
         found: dict[int, list[Layer]] = {index: [] for index in range(IMAGE, len(self.layers))}
         for layer in self.layers:
-            for index in layer.sources:
+            for index in layer.input_indices:
                 found[index].append(layer)
         return found
 
-    def spent(self, layer: Layer) -> set[int]:
+    def finished_outputs(self, layer: Layer) -> set[int]:
         """Return the indices of the outputs that nothing needs once `layer` has run."""
         return {
             index
-            for index in (*layer.sources, layer.index)
+            for index in (*layer.input_indices, layer.index)
             if not self.readers[index] or self.readers[index][-1] is layer
         }
 
@@ -141,7 +141,7 @@ def at_size(net: Network, size: tuple[int, int]) -> Network:
     return other
 
 
-def smaller(net: Network) -> Network:
+def at_small_size(net: Network) -> Network:
     """Return the same network for a small input, or unchanged if it cannot take one."""
     with suppress(BadInput):
         return at_size(net, (min(net.shape[2], _SMALL_SIDE), min(net.shape[1], _SMALL_SIDE)))
@@ -175,15 +175,15 @@ def _earlier(layer: Layer, key: str, number: int) -> int:
 
 def _connect(layer: Layer, layers: list[Layer], image: Shape) -> None:
     """Fill in the layer's inputs, shape and arrays. The layers before it must be complete."""
-    layer.sources = _input_layers(layer)
+    layer.input_indices = _input_layers(layer)
     layer.require(layer.index or layer.kind not in ("dropout", "cost"), "", "it cannot come first.")
     layer.require(
-        all(index == IMAGE or layers[index].kind != "cost" for index in layer.sources),
+        all(index == IMAGE or layers[index].kind != "cost" for index in layer.input_indices),
         "",
         "it reads a [cost] layer, which has no output. Remove that layer.",
     )
     layer.inputs = tuple(
-        image if index == IMAGE else layers[index].shape for index in layer.sources
+        image if index == IMAGE else layers[index].shape for index in layer.input_indices
     )
     layer.shape = KINDS[layer.kind].shape(layer)
     if layer.options.get("share_index") is not None:

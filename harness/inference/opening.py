@@ -19,13 +19,13 @@ from harness.errors import BadInput
 from harness.files import StrPath
 from harness.forks.known import OPENCV
 from harness.forks.support import misreadings
-from harness.formats.fit import read_params
 from harness.formats.layer import dims
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network, at_size, read_network
 from harness.formats.onnx_layout import is_onnx
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.images import CROP, LETTERBOX, STRETCH
 from harness.inference import in_onnx
 from harness.inference.detector import COLOUR_CHANNELS, Detector, Fit, Runner, one_by_one

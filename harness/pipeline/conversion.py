@@ -7,10 +7,10 @@ from harness.facts import Claim, assumed
 from harness.files import StrPath
 from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.portability import Portability, portability
-from harness.formats.fit import read_params
 from harness.formats.network import Network
 from harness.formats.params import Params, scaled_back, stored
 from harness.formats.weights import HEADER, WeightsFile, write_weights
+from harness.formats.weights_match import read_params
 from harness.pipeline.deployment import plan_deployment
 from harness.pipeline.fit import fit_claim
 from harness.pipeline.loading import partial_file_notes
@@ -21,8 +21,8 @@ from harness.pipeline.way_back import write_checkpoint
 from harness.sources.basis import all_claims
 from harness.sources.request import SourceRequest
 from harness.verify.compare import TOLERANCE
+from harness.verify.dry_run import dry_run
 from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
-from harness.verify.rehearse import rehearse
 from harness.verify.result import FAIL, Result
 
 _FLOAT_BYTES = 4
@@ -80,7 +80,7 @@ def to_weights(request: Request) -> Conversion:
     source = reference.source
     source.require_agreement()
     if source.binding:
-        rehearse(source)
+        dry_run(source)
     deployment = plan_deployment(request, reference)
     bundle = deployment.bundle
     assert bundle and reference.users_net

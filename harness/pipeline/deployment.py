@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from harness.causes import Cause, Difference
 from harness.engines.job import Description
-from harness.forks.deploying import as_we_write_it, is_tidy, renamed, training_readers
+from harness.forks.deploying import is_tidy, renamed, training_readers, with_clean_cfg
 from harness.forks.fork import Fork
 from harness.forks.known import FORKS
 from harness.forks.portability import Portability
@@ -57,7 +57,7 @@ def _model_files(request: Request, reference: Reference) -> Deployment:
 
     if not users_net:  # an export, whose cfg and names are ours
         assert output
-        net = as_we_write_it(net, readers, letterboxed, reference.names.labels)
+        net = with_clean_cfg(net, readers, letterboxed, reference.names.labels)
         bundle = whole_model(output, net.text, reference.names, reference.names.labels)
         if bundle.names:
             path, contents = bundle.names
@@ -70,7 +70,7 @@ def _model_files(request: Request, reference: Reference) -> Deployment:
         if is_tidy(net, letterboxed):
             return Deployment(net, net.file, names, beside_users_cfg(output, net.file, None))
 
-    net = as_we_write_it(net, readers, letterboxed)
+    net = with_clean_cfg(net, readers, letterboxed)
     if not output:
         return Deployment(net, NOT_KEPT, names, None)
     bundle = beside_users_cfg(output, users_net.file, net.text)

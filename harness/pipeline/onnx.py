@@ -28,8 +28,8 @@ from harness.pipeline.reference import open_reference
 from harness.pipeline.request import OnnxFile, Request
 from harness.verify.decoding_faults import CONVERT_AGAIN
 from harness.verify.diagnose import as_engine_reads, gain_drift
+from harness.verify.dry_run import dry_run
 from harness.verify.onnx_side import OnnxSide
-from harness.verify.rehearse import rehearse
 from harness.verify.result import Result
 from harness.verify.verdict import judge, judge_onnx
 
@@ -127,7 +127,7 @@ def _compare(
     job, staged = stage_job(findings, folder, images)
     if not engine:
         if source.binding:
-            rehearse(source)
+            dry_run(source)
         for image in job.images:
             side.run(torch.from_numpy(job.input(image)), lambda layer, y: None)
         findings.problem = side.fault

@@ -72,7 +72,7 @@ def _predict_batch_norms(found: Portability, findings: Findings, file: WeightsFi
     engine = findings.engine
     tolerance = findings.request.tolerance
     proven = None
-    if findings.reference.is_weights_alone:
+    if findings.reference.is_lone_weights_file:
         tolerance = max(tolerance, LONE_FILE_TOLERANCE)
     elif engine and not engine.cuda:
         proven = engine.fork

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
-from harness.formats.fit import misfit
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import weights_mismatch
 from harness.pipeline.classifier import end_classifier
 from harness.pipeline.request import Request
 from harness.pipeline.training import prepare_for_training
@@ -31,7 +31,7 @@ class Reference:
     users_weights: WeightsFile | None
 
     @property
-    def is_weights_alone(self) -> bool:
+    def is_lone_weights_file(self) -> bool:
         """Whether there is only a .weights file, from which both sides then read."""
         return not self.source.checkpoint and not self.source.binding
 
@@ -65,7 +65,7 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
 
 def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> Source:
     """Read PyTorch's side for a check of the user's file, and compare that file's bytes."""
-    problem = misfit(file, net)
+    problem = weights_mismatch(file, net)
     if problem and problem.cause == Cause.NOT_WEIGHTS:
         raise BadInput(str(problem))
     if not wanted.checkpoint and wanted.model is None:

@@ -19,7 +19,7 @@ from harness.pipeline.reference import open_reference
 from harness.pipeline.request import Request
 from harness.pipeline.resizing import at_requested_size
 from harness.verify.diagnose import as_engine_reads
-from harness.verify.rehearse import rehearse
+from harness.verify.dry_run import dry_run
 from harness.verify.result import Result
 from harness.verify.verdict import judge
 
@@ -53,7 +53,7 @@ def run(request: Request) -> Result:
         if engine := own or our_engine(findings):
             _compare(findings, engine, folder, images, file)
         else:
-            _rehearse(findings)
+            _dry_run(findings)
         if not findings.problem:
             findings.portability = predict_forks(findings, file)
             findings.problem = deployment_problem(findings, findings.portability, own)
@@ -90,7 +90,7 @@ def _compare(
     reference = findings.reference
     findings.engine = engine.about
     source = reference.source
-    if reference.is_weights_alone:
+    if reference.is_lone_weights_file:
         source = replace(source, params=as_engine_reads(source.params, engine.about))
     job, staged = stage_job(findings, folder, images)
     findings.judgement = judge(
@@ -99,8 +99,8 @@ def _compare(
     findings.problem = findings.judgement.problem
 
 
-def _rehearse(findings: Findings) -> None:
+def _dry_run(findings: Findings) -> None:
     """With no engine, make the checks that need none."""
     source = findings.reference.source
     source.require_agreement()
-    rehearse(source)
+    dry_run(source)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from harness.errors import BadInput
 from harness.files import StrPath, with_suffixes
-from harness.forks.deploying import as_we_write_it, renamed, training_readers
+from harness.forks.deploying import renamed, training_readers, with_clean_cfg
 from harness.forks.portability import portability
 from harness.forks.usage import with_usage
 from harness.formats.bundle import whole_model
@@ -17,11 +17,11 @@ from harness.formats.params import Params, flaw
 from harness.formats.training import helper_layers, with_training_cfg
 from harness.formats.weights import write_weights
 from harness.reference.module import Darknet
-from harness.reference.read_back import USE_EXPORT, current_params, fitted_network
+from harness.reference.read_back import USE_EXPORT, current_params, matching_network
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.input_range import weigh_input_range
+from harness.sources.statistics.input_range import examine_input_range
 from harness.tracing.recording.model import Model, open_module
 from harness.tracing.recording.record import run
 from harness.verify.kernel_scale import at_training_scale
@@ -55,7 +55,7 @@ def save_module(
     if not isinstance(module, Darknet):
         found = type(module).__name__
         raise BadInput(f"Expected a module from harness.load, found {found}. {USE_EXPORT}")
-    net = fitted_network(module)
+    net = matching_network(module)
     params = current_params(module, net)
     _require_usable_values(net, params)
     _require_same_function(module, Darknet(net, params))
@@ -70,7 +70,7 @@ def save_module(
     if for_training and not verbatim:
         params, scale_notes = at_training_scale(net, params)
         notes += scale_notes
-    net = renamed(as_we_write_it(net, training_readers(net), labels=labels), str(cfg))
+    net = renamed(with_clean_cfg(net, training_readers(net), labels=labels), str(cfg))
     bundle = whole_model(weights, net.text, None, labels)
     if for_training:
         bundle, usage = with_usage(bundle, net, labels, names_file, for_training=True)
@@ -101,7 +101,7 @@ def _require_darknets_input(net: Network, params: dict[int, Params]) -> None:
     """Refuse a module whose training went on with a normalisation, which the cfg lacks."""
     source = Source(net, params)
     plain = SourceRequest()
-    weigh_input_range(source, plain, Scaling.stated(plain, net.shape[0]), may_ask=False)
+    examine_input_range(source, plain, Scaling.stated(plain, net.shape[0]), may_ask=False)
     if source.differences:
         raise BadInput(
             f"{source.differences[0].message} Use harness.export with mean= and std=, which adds a "

@@ -165,15 +165,15 @@ class Darknet(nn.Module):
             )
         held = {IMAGE: x}
         for layer, part in zip(self.net.layers, self.layers, strict=True):
-            inputs = [held[index] for index in layer.sources]
+            inputs = [held[index] for index in layer.input_indices]
             held[layer.index] = part(*inputs, observe=observe) if observe else part(*inputs)
             yield layer, held[layer.index]
-            for index in self.net.spent(layer):
+            for index in self.net.finished_outputs(layer):
                 del held[index]
 
     def forward(self, x: Tensor) -> list[Tensor] | Tensor:
         if self.net.heads:
-            wanted = [head.sources[0] for head in self.net.heads]
+            wanted = [head.input_indices[0] for head in self.net.heads]
         else:
             wanted = [layer.index for layer in self.net.outputs]
         found = [output for layer, output in self.outputs(x) if layer.index in wanted]

@@ -24,7 +24,7 @@ def kernel_of(part: nn.Module) -> nn.Module | None:
     return inner if isinstance(inner, nn.Conv2d | nn.Linear) else None
 
 
-def fitted_network(module: Darknet) -> Network:
+def matching_network(module: Darknet) -> Network:
     """Return the module's cfg with the channels, filters and classes that its tensors have now."""
     net = module.net
     changes = []
@@ -49,7 +49,7 @@ def _current_sizes(module: Darknet) -> dict[int, dict[str, int]]:
         elif isinstance(kernel, nn.Conv2d) and layer.kind == "convolutional":
             sizes[layer.index] = {"filters": kernel.out_channels, "groups": kernel.groups}
     for head in net.heads:
-        filters = sizes.get(head.sources[0], {}).get("filters")
+        filters = sizes.get(head.input_indices[0], {}).get("filters")
         if filters and "mask" in head.options:
             classes = layout_of(head).class_count(filters, len(head["mask"]))
             sizes[head.index] = {"classes": classes}

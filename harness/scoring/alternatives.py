@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.causes import Cause
 from harness.facts import Fact
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import is_assembled
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -91,7 +91,9 @@ def _other_inputs(stated: Way) -> Iterator[Alternative]:
         Cause.NORMALISATION,
         0,
         "ImageNet's normalisation",
-        _CONVERT_AGAIN.format(f"--mean {spell(_IMAGENET_MEAN)} --std {spell(_IMAGENET_STD)}"),
+        _CONVERT_AGAIN.format(
+            f"--mean {format_value(_IMAGENET_MEAN)} --std {format_value(_IMAGENET_STD)}"
+        ),
         prepared(lambda image: (image - mean) / std),
     )
 
@@ -132,13 +134,13 @@ def _other_masks(stated: Way) -> Iterator[Alternative]:
         if not changed or not all(_can_take(head, new) for head, new in changed):
             continue
         others = [_with_options(head, mask=new) for head, new in assigned]
-        edits = [f"mask={spell(new)} at line {head.line('mask')}" for head, new in changed]
+        edits = [f"mask={format_value(new)} at line {head.line('mask')}" for head, new in changed]
         first_changed, _ = changed[0]
         yield Alternative(
             Fact.MASKS,
             Cause.ANCHORS,
             first_changed.index,
-            f"the masks {'/'.join(map(spell, order))}",
+            f"the masks {'/'.join(map(format_value, order))}",
             f"Set {', '.join(edits)} of the cfg. The weights are not at fault.",
             replace(stated, heads=others),
         )

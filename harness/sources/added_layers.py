@@ -49,12 +49,12 @@ def with_own_padding(net: Network, layer: Layer) -> Layer:
 
     Any other layer is returned as it is.
     """
-    feeder = layer.sources[0]
+    feeder = layer.input_indices[0]
     if layer.kind != "maxpool" or feeder == IMAGE:
         return layer
     if not _has_title(net, net.layers[feeder], PADDING_NAME):
         return layer
-    padder = net.layers[min(net.layers[feeder].sources)]  # the later one is the border
+    padder = net.layers[min(net.layers[feeder].input_indices)]  # the later one is the border
     padding = padder.shape[1] - padder.inputs[0][1]
     return replace(layer, options=layer.options | {"padding": padding}, inputs=padder.inputs)
 
@@ -63,7 +63,7 @@ def _floors(net: Network) -> Iterator[tuple[Layer, Node]]:
     """Yield each layer that ends a floored swish, with the node that `export` wrote it from."""
     for layer in _titled(net, FLOOR_NAME):
         feeder = _stand_in_for_input(layer)
-        if net.layers[layer.sources[0]].arrays:
+        if net.layers[layer.input_indices[0]].arrays:
             yield layer, graph.affine(feeder, feeder.origin, 1.0, SWISH_FLOOR)
 
 

@@ -16,7 +16,7 @@ def lone_class_heads(source: Source) -> list[Layer]:
     """Return the heads with one class whose score is not yet a constant 1."""
     heads = []
     for head in source.net.heads:
-        feeder = source.net.layers[head.sources[0]]
+        feeder = source.net.layers[head.input_indices[0]]
         is_lone = head["classes"] == 1 and head.kind in ("yolo", "region")
         if not is_lone or "kernel" not in feeder.arrays:
             continue
@@ -33,9 +33,9 @@ def fix_lone_class(source: Source, who: str) -> None:
     `who` names, for the note, the model or the code base that ignores the class.
     """
     heads = lone_class_heads(source)
-    source.require_finite(source.net.layers[head.sources[0]] for head in heads)
+    source.require_finite(source.net.layers[head.input_indices[0]] for head in heads)
     for head in heads:
-        feeder = head.sources[0]
+        feeder = head.input_indices[0]
         source.params[feeder] = always_sure(source.params[feeder], len(head["mask"]))
         source.sure_classes[feeder] = len(head["mask"])
     if heads:

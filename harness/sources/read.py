@@ -13,8 +13,8 @@ from harness.sources.records.examine import examine_records
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import build_in_scaling, fold_colour_order, missing_scaling
 from harness.sources.source import Source
+from harness.sources.statistics.examine import examine_statistics
 from harness.sources.statistics.rivals import defer_to_records
-from harness.sources.statistics.weigh import weigh_statistics
 from harness.tracing.recording.model import Model
 
 
@@ -82,7 +82,7 @@ def examine_evidence(source: Source, request: SourceRequest) -> None:
     source.require_finite(source.net.weighted)
     missing = missing_scaling(source, request)
     fold_colour_order(source, request)
-    weigh_statistics(source, request, missing)
+    examine_statistics(source, request, missing)
     examine_records(source, request)
     defer_to_records(source)
     # A difference is reported first, since it may be what raised the questions.

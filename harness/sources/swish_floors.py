@@ -14,7 +14,7 @@ from torch import Tensor
 from harness.checkpoint.audit import photograph_batch
 from harness.forks.builds import LARGEST_EXPONENT
 from harness.formats.layer import Layer, Shape
-from harness.formats.network import smaller
+from harness.formats.network import at_small_size
 from harness.images import STRETCH, fit, to_input
 from harness.reference.module import Darknet
 from harness.sources.source import Source
@@ -38,7 +38,7 @@ def endangered_swishes(source: Source, images: Sequence[Path]) -> frozenset[int]
         if layer.index in positions and before_activation.min() * _MARGIN < -LARGEST_EXPONENT:
             found.add(positions[layer.index])
 
-    net = smaller(source.net)
+    net = at_small_size(source.net)
     module = Darknet(net, source.params)
     for image in _trial_images(net.shape, images):
         for _ in module.outputs(torch.from_numpy(image), observe):  # which runs each layer

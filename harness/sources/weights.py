@@ -6,17 +6,17 @@ from pathlib import Path
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import State, audit
 from harness.facts import Basis, Fact
-from harness.formats.fit import misfit, read_params, unusable
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params, unusable, weights_mismatch
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.examine import examine_heads
 from harness.sources.statistics.heads import untrained_heads
-from harness.sources.statistics.input_range import weigh_input_range
-from harness.sources.statistics.order import weigh_order
-from harness.sources.statistics.weigh import weigh_heads
+from harness.sources.statistics.input_range import examine_input_range
+from harness.sources.statistics.order import examine_order
 
 
 def _from_hwio(arrays: Arrays) -> Arrays:
@@ -46,7 +46,7 @@ def from_weights(
     file: WeightsFile, net: Network, images: Sequence[Path], trust_cfg: bool = False
 ) -> Source:
     """Read the file as the cfg says, and look in its statistics for a converter's mistakes."""
-    if fault := misfit(file, net) or unusable(file, net):
+    if fault := weights_mismatch(file, net) or unusable(file, net):
         return Source(net, {}, differences=[fault])
     source = Source(net, read_params(file, net))
     source.notes.append(
@@ -55,20 +55,20 @@ def from_weights(
     )
     source.claim(Fact.ORDER, Basis.GIVEN, "as the .weights file has it")
     audited = audit(net, source.params, images)
-    is_unconfirmed = audited.bench and audited.state in (State.WRONG, State.CANNOT_TELL)
+    is_unconfirmed = audited.run and audited.state in (State.WRONG, State.CANNOT_TELL)
     if is_unconfirmed and (fault := _misreading(file, source, images)):
         source.audit = State.WRONG
         source.differences.append(fault)
         return source
     request = SourceRequest(trust_cfg=trust_cfg, images=tuple(images))
-    weigh_order(source, request, audited)
+    examine_order(source, request, audited)
     if source.audit == State.WRONG:
         return source
     scaling = Scaling.stated(request, net.shape[0])
-    weigh_input_range(source, request, scaling, may_ask=False)
-    if audited.bench and source.audit == State.CONFIRMED and not trust_cfg:
-        source.differences += untrained_heads(net, audited.bench, str(file.path))
-    weigh_heads(source, request, audited.bench, scaling)
+    examine_input_range(source, request, scaling, may_ask=False)
+    if audited.run and source.audit == State.CONFIRMED and not trust_cfg:
+        source.differences += untrained_heads(net, audited.run, str(file.path))
+    examine_heads(source, request, audited.run, scaling)
     return source
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from harness.errors import BadInput
 from harness.formats import shapes
 from harness.reference.module import Darknet
-from harness.reference.read_back import fitted_network, kernel_of
+from harness.reference.read_back import kernel_of, matching_network
 from harness.surgery.heads import Head, Heads, width_of
 from harness.surgery.network import require_changeable_head
 from harness.tracing.heads.branches import BOX_ENTRIES
@@ -115,10 +115,10 @@ def _darknet_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
     """Return the layers to change, if `part` is a detector from `load`."""
     if not isinstance(part, Darknet) or not part.net.heads:
         return None
-    net = fitted_network(part)
+    net = matching_network(part)
     heads = []
     for head in net.heads:
-        feeder = part.layers[head.sources[0]]
+        feeder = part.layers[head.input_indices[0]]
         kernel = kernel_of(feeder)
         is_plain = kernel is not None and getattr(feeder, "bn", None) is None
         require_changeable_head(net, head, is_plain)

@@ -9,7 +9,7 @@ from torch import nn
 from harness.checkpoint.load import NAME_KEYS, name_list
 from harness.errors import BadInput
 from harness.reference.module import Darknet
-from harness.reference.read_back import fitted_network
+from harness.reference.read_back import matching_network
 from harness.surgery import rules
 from harness.tracing.heads.branches import BOX_ENTRIES
 from harness.tracing.heads.grids import FIRST_CLASS
@@ -164,4 +164,4 @@ def _update_cfgs(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, Darknet):
             with suppress(BadInput):  # it has outgrown its cfg, which `save` will say
-                part.net = fitted_network(part)
+                part.net = matching_network(part)

@@ -59,7 +59,9 @@ def _first_convolutions(net: Network) -> list[Layer]:
         if layer.kind == "convolutional" and layer["groups"] == 1:
             found.append(layer)
             continue
-        reads_one_whole_input = len(layer.sources) == 1 and layer.options.get("groups", 1) == 1
+        reads_one_whole_input = (
+            len(layer.input_indices) == 1 and layer.options.get("groups", 1) == 1
+        )
         layer.require(
             layer.kind in _CHANNEL_BLIND_KINDS and reads_one_whole_input,
             "",
@@ -76,7 +78,9 @@ def set_classes(
     """Return the cfg and the weights for the classes of `plan`."""
     is_detector = bool(net.heads)
     if is_detector:
-        filters_by_layer = {head.sources[0]: _head_filters(net, head, plan) for head in net.heads}
+        filters_by_layer = {
+            head.input_indices[0]: _head_filters(net, head, plan) for head in net.heads
+        }
     else:
         filters_by_layer = {_classifier_layer(net).index: np.array(plan)}
 
@@ -108,7 +112,7 @@ def require_changeable_head(net: Network, head: Layer, follows_plain_convolution
 
 def _head_filters(net: Network, head: Layer, plan: list[int]) -> np.ndarray:
     """Plan the filters of the convolution before a detector's head."""
-    feeder = net.layers[head.sources[0]]
+    feeder = net.layers[head.input_indices[0]]
     require_changeable_head(net, head, feeder.kind == "convolutional" and feeder["groups"] == 1)
     box_entries = shapes.entries(head) - net.classes
     return rules.plan_filters(plan, net.classes, len(head["mask"]), box_entries)

@@ -10,7 +10,7 @@ from torch import Tensor
 from harness.causes import Cause, Difference
 from harness.detection.detections import Candidates
 from harness.detection.heads import decode
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import anchors
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -131,10 +131,10 @@ class _HeadComparison:
         return [float(f"{size:.4g}") for size in (own * factors).ravel()]
 
     def _anchor_fault(self, used: list[float], mistakes: list[str]) -> Difference:
-        own = spell(anchors(self.head).ravel().tolist())
+        own = format_value(anchors(self.head).ravel().tolist())
         message = (
             f"{self.head.place('anchors')}: the head has the anchors {own}, and the ONNX file "
-            f"uses {spell(used)}."
+            f"uses {format_value(used)}."
         )
         if mistakes:
             message += f" It also {', and '.join(mistakes)}."

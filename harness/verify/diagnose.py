@@ -12,11 +12,11 @@ from harness.engines.job import Description, Job
 from harness.forks.builds import LARGEST_EXPONENT, build_faults
 from harness.forks.fork import Fork
 from harness.forks.support import misreadings
-from harness.formats.fit import misfit
 from harness.formats.layer import Layer, dims
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import weights_mismatch
 from harness.reference.module import Darknet
 from harness.verify.compare import BadLayer, layer_error
 from harness.verify.faults import first_fault
@@ -30,7 +30,7 @@ _DEAD_FILTER = 1e-4  # of the layer's largest weight. The gain of a smaller filt
 
 def file_fault(file: WeightsFile, net: Network, params: Mapping[int, Params]) -> Difference | None:
     """Return what is wrong with a file's size or bytes, whichever says more. No engine runs."""
-    in_size = misfit(file, net)
+    in_size = weights_mismatch(file, net)
     if in_size and in_size.cause in (Cause.HEADER, Cause.HALF_PRECISION):
         return in_size  # every value is then misread, so the bytes add nothing
     in_bytes = first_fault(file, net, params)

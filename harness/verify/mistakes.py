@@ -191,7 +191,7 @@ def _inputs_in_another_order_or_scale(suspect: Suspect) -> Difference | None:
     by_channel = (len(suspect.wanted["kernel"]), layer.inputs[0][0], -1)
     found = suspect.found["kernel"].reshape(by_channel)
     kernel = suspect.wanted["kernel"].reshape(by_channel)
-    origin = _origin_of_channels(suspect.net, layer.sources[0])
+    origin = _origin_of_channels(suspect.net, layer.input_indices[0])
     if origin == IMAGE:
         return _other_image(suspect, found, kernel)
     if suspect.net.layers[origin].kind == "route":
@@ -201,8 +201,12 @@ def _inputs_in_another_order_or_scale(suspect: Suspect) -> Difference | None:
 
 def _origin_of_channels(net: Network, index: int) -> int:
     """Go back from a layer, past those that keep their channels as they are, such as pools."""
-    while index != IMAGE and len(net.layers[index].sources) == 1 and not net.layers[index].arrays:
-        index = net.layers[index].sources[0]
+    while (
+        index != IMAGE
+        and len(net.layers[index].input_indices) == 1
+        and not net.layers[index].arrays
+    ):
+        index = net.layers[index].input_indices[0]
     return index
 
 

@@ -141,7 +141,7 @@ class OnnxSide(Side):
                 message = f"Expected boxes as corners in 0..1, and the ONNX file has {form}."
                 return Difference(Cause.BOX_DECODING, None, message, CONVERT_AGAIN)
         slack = slack_for(self.tolerance)
-        inputs = {head.index: ends[head.sources[0]] for head in net.heads}
+        inputs = {head.index: ends[head.input_indices[0]] for head in net.heads}
         if fault := decoding_fault(net, inputs, found, slack):
             return fault
         errors = RowUnits.of(net, net.heads).errors(expected, found)

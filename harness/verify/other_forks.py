@@ -8,7 +8,7 @@ from harness.causes import Cause, Difference
 from harness.forks.builds import observed_layers
 from harness.forks.fork import Fork
 from harness.forks.portability import Portability
-from harness.formats.network import Network, smaller
+from harness.formats.network import Network, at_small_size
 from harness.formats.params import Params
 from harness.images import STRETCH, find_images, fit, photograph, to_input
 from harness.reference.module import Darknet
@@ -26,7 +26,7 @@ def exponents_on_photographs(net: Network, params: Mapping[int, Params]) -> dict
     """Return the largest number that each activation gives to exp, on the shipped photographs."""
     if not observed_layers(net):
         return {}
-    net = smaller(net)
+    net = at_small_size(net)
     side = CfgSide(net, params)
     for path in find_images([]):
         pixels, _ = fit(path, net.shape, STRETCH)
@@ -64,7 +64,7 @@ def norm_faults(
         return {}
     # Forks with the same formula read a file alike, so each formula is tried once.
     by_formula = {fork.norm_divisor(cuda=False): fork for fork in forks}
-    first_bad = _first_bad_layers(smaller(net), written, meant, by_formula, tolerance)
+    first_bad = _first_bad_layers(at_small_size(net), written, meant, by_formula, tolerance)
     faults = {}
     for fork in forks:
         if bad := first_bad.get(fork.norm_divisor(cuda=False)):

@@ -133,7 +133,7 @@ class ModelSide(Side):
             return
         for reader in self.net.readers[layer.index]:
             weighted = reader.arrays or "owner" in reader.options
-            if reader.index not in self.tapped and len(reader.sources) == 1 and not weighted:
+            if reader.index not in self.tapped and len(reader.input_indices) == 1 and not weighted:
                 self._pass_on(reader, Block(reader).eval()(y), emit)
 
 

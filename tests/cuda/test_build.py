@@ -14,7 +14,7 @@ import pytest
 import harness
 from harness.engines import cuda, recipe
 from harness.engines.container import Container
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 from harness.files import shipped
 from tests.conftest import need
@@ -28,7 +28,7 @@ def toolkit():
 
 
 def test_the_cuda_build_needs_no_driver(toolkit):
-    binary = recipe.build_native(settle({"cuda": True, "cuda_arch": "8.6"}))
+    binary = recipe.build_native(read_settings({"cuda": True, "cuda_arch": "8.6"}))
     libraries = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
     assert "libcublas" in libraries
     assert "libcuda.so" not in libraries
@@ -42,11 +42,11 @@ def test_an_architecture_that_the_toolkit_lacks_is_refused(toolkit):
 
 def link_command(here):
     """What make would run last."""
-    with tarfile.open(source_tarball(settle({}))) as tar:
+    with tarfile.open(source_tarball(read_settings({}))) as tar:
         tar.extractall(here, filter="data")
         (here / tar.getnames()[0].split("/")[0]).rename(here / "source")
     shutil.copytree(shipped("darknet"), here, dirs_exist_ok=True)
-    variables = recipe.make_variables(settle({"cuda": True, "cuda_arch": "86"}))
+    variables = recipe.make_variables(read_settings({"cuda": True, "cuda_arch": "86"}))
     command = ["env", *variables, "make", "--dry-run"]
     return subprocess.check_output(command, cwd=here, text=True).partition("echo link")[2]
 
@@ -102,7 +102,7 @@ def stand_in(client, toolkit):
 
 def test_the_dockerfile_builds(client, toolkit):
     options = {"cuda": True, "cuda_arch": "86", "base_image": stand_in(client, toolkit)}
-    image = recipe.build_image(settle(options), client)
+    image = recipe.build_image(read_settings(options), client)
     with Container(client, image, cuda=False).start("ldd /usr/local/bin/darknet") as process:
         libraries = process.stdout.read().decode()
     assert "libcublas" in libraries

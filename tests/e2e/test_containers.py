@@ -18,7 +18,7 @@ import pytest
 import harness
 from harness.engines import recipe
 from harness.engines.container import LABEL, Container, connect
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from tests.conftest import need
 from tests.support.common import CFG, CHECKPOINT, SCENES, cli, passed
 from tests.support.every_engine import golden_passes_and_a_fault_fails
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.xdist_group("containers")
 @pytest.fixture
 def image(client):
     """A build of this file's own, so that other tests' containers do not count."""
-    return recipe.build_image(settle({"stock": True}), client)
+    return recipe.build_image(read_settings({"stock": True}), client)
 
 
 def containers(client, image, **filters):
@@ -234,11 +234,11 @@ def test_the_golden_pair_and_a_fault(client, here, golden):
 def new_base(client):
     """A name for the base that no build has used. Docker's own cache makes that build quick."""
     base = os.environ.get("DARKNET_HARNESS_BASE_IMAGE", "debian:bookworm-slim")
-    recipe.build_image(settle({}), client)
+    recipe.build_image(read_settings({}), client)
     name = f"darknet-harness-test-base:{uuid.uuid4().hex}"
     client.images.get(base).tag(name)
     yield name
-    client.images.remove(recipe.build_image(settle({"base_image": name}), client))
+    client.images.remove(recipe.build_image(read_settings({"base_image": name}), client))
     client.images.remove(name)
 
 

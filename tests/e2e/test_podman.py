@@ -7,7 +7,7 @@ import docker
 
 import harness
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from tests.conftest import need
 from tests.support.common import passed
 from tests.support.processes import until
@@ -15,7 +15,7 @@ from tests.support.processes import until
 
 def test_a_check_through_podmans_socket(client, monkeypatch):
     need("podman", shutil.which("podman") and os.geteuid() == 0, "this needs Podman, and root")
-    tag = recipe.build_image(settle({}), client)
+    tag = recipe.build_image(read_settings({}), client)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # A private service, with settings that also work inside another container.
         with open(f"{folder}/conf", "w") as file:

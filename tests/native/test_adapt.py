@@ -10,7 +10,7 @@ import pytest
 
 import harness
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from tests.support import classifiers
 from tests.support.common import (
     ASTRONAUT,
@@ -25,7 +25,7 @@ from tests.support.seeded import resized, seeded
 
 
 def darknet(*arguments):
-    command = [recipe.build_native(settle({})), *map(str, arguments)]
+    command = [recipe.build_native(read_settings({})), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
 
 

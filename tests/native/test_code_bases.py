@@ -8,7 +8,7 @@ from harness.causes import Cause
 from harness.formats.network import read_network
 from harness.sources.read import read_source
 from harness.sources.records.code_bases import CODE_BASES
-from harness.sources.records.lone_class import settle_lone_class
+from harness.sources.records.lone_class import repair_lone_class
 from harness.sources.request import SourceRequest
 from tests.support.code_bases import (
     ARCHIVE,
@@ -88,6 +88,6 @@ def test_a_code_base_that_ignores_the_class_counts_when_the_model_leaves_it_apar
     cfg = harness.adapt(CHECKPOINT, cfg=CFG, keep_classes=[0], output="one").cfg
     source = read_source(SourceRequest(model=Decoding(body=body)), read_network(cfg))
     yolov7 = next(base for base in CODE_BASES if "WongKinYiu/yolov7" in str(base))
-    settle_lone_class(source, [yolov7], SourceRequest())
+    repair_lone_class(source, [yolov7], SourceRequest())
     assert len(source.sure_classes) == 2
     assert source.binding.decoder.scores.ignores_class

@@ -4,7 +4,7 @@ import pytest
 
 import harness
 from harness.engines.choice import build
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.forks.known import ORIGINAL
 from tests.support import real_forks
 from tests.support.common import CFG, CHECKPOINT, SCENE, passed
@@ -12,7 +12,7 @@ from tests.support.common import CFG, CHECKPOINT, SCENE, passed
 
 @pytest.fixture(scope="module")
 def engine():
-    return build(settle({"engine": "native"}))
+    return build(read_settings({"engine": "native"}))
 
 
 def disagreements(engine, nets):

@@ -14,7 +14,7 @@ import harness
 from harness.engines import opencv_copy, recipe
 from harness.engines.job import Job
 from harness.engines.opencv import OpenCV
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 from harness.formats.network import read_network
 from tests.conftest import need
@@ -29,7 +29,7 @@ MANY = ["--images", SCENES] * 150
 def private(here):
     """Its own temporary folder and cache, holding only the source."""
     (here / "tmp").mkdir(), (here / "cache").mkdir()
-    shutil.copy(source_tarball(settle({})), here / "cache")
+    shutil.copy(source_tarball(read_settings({})), here / "cache")
     return {"TMPDIR": str(here / "tmp"), "DARKNET_HARNESS_CACHE": str(here / "cache")}
 
 
@@ -155,7 +155,7 @@ def test_the_native_build(here, golden):
 
 
 def test_a_binary_without_its_library(here):
-    binary = shutil.copy(recipe.build_native(settle({})), here)
+    binary = shutil.copy(recipe.build_native(read_settings({})), here)
     result = passed(harness.demo(darknet=binary))
     assert result.evidence.startswith("0 of 22 layers")
     assert "Only classes and whole-percent scores" in result.notes[-1]

@@ -95,7 +95,7 @@ def test_a_version_from_1000_is_for_the_original_alone(here):
 def test_a_head_that_was_never_filled_fails_alone(here):
     data = bytearray(converted())
     net = read_network(CFG)
-    feeder = net.layers[net.heads[0].sources[0]]
+    feeder = net.layers[net.heads[0].input_indices[0]]
     start = WeightsFile("out.weights").offset(feeder)
     np.frombuffer(data, "<f4", feeder.floats, start)[:] = 1e-4
     Path("bad.weights").write_bytes(data)

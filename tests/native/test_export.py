@@ -114,8 +114,8 @@ def test_yolov3_comes_out_as_darknets_own_cfg(here, source):
     done = exported(detectors.YoloV3, (160, 128), 85, anchors=detectors.ANCHORS)
     ours, theirs = read_network(done.cfg), read_network(source / "cfg/yolov3.cfg")
     assert passed(done).boxes_matched
-    assert [(x.kind, x.sources, x.arrays) for x in ours.layers] == [
-        (x.kind, x.sources, x.arrays) for x in theirs.layers
+    assert [(x.kind, x.input_indices, x.arrays) for x in ours.layers] == [
+        (x.kind, x.input_indices, x.arrays) for x in theirs.layers
     ]
     assert [head["mask"] for head in ours.heads] == [head["mask"] for head in theirs.heads]
     assert "# 3: backbone.layer1.residual_0.conv2\n[convolutional]" in ours.text
@@ -189,7 +189,7 @@ def test_a_class_output_that_the_decoder_ignores_is_repaired(here):
 
     converted(None, done.cfg, model=body)  # as a converter that knows nothing of the decoder
     result = harness.check(model=model, cfg=done.cfg, weights="out.weights", images=SCENE)
-    feeder = read_network(done.cfg).heads[0].sources[0]
+    feeder = read_network(done.cfg).heads[0].input_indices[0]
     assert (result.cause, result.first_bad_layer) == ("class-ignored", feeder)
     assert result.images[0].unmatched
 

@@ -7,14 +7,14 @@ import tarfile
 import pytest
 
 import harness
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 from tests.support.common import SCENE, passed
 
 
 def darknet_with_another_leak(folder):
     """The original from its own Makefile, with a leaky ReLU of slope 0.2 instead of 0.1."""
-    with tarfile.open(source_tarball(settle({}))) as tar:
+    with tarfile.open(source_tarball(read_settings({}))) as tar:
         tar.extractall(folder, filter="data")
     (source,) = folder.iterdir()
     header = source / "src/activations.h"

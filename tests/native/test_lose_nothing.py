@@ -12,7 +12,7 @@ import pytest
 import harness
 from harness import BadInput, EngineError
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 from tests.support.common import CFG, CHECKPOINT, COMMAND, NAMES, SCENE, cli, passed, sample
 
@@ -179,8 +179,8 @@ def test_an_old_pass_does_not_survive_an_error(here, options, error, cause):
 
 @pytest.mark.slow
 def test_a_damaged_cache_heals_itself(here, monkeypatch):
-    tarball = source_tarball(settle({}))
-    binary = recipe.build_native(settle({}))
+    tarball = source_tarball(read_settings({}))
+    binary = recipe.build_native(read_settings({}))
     (here / "cache").mkdir()
     for path in (tarball, binary, binary.with_suffix(".sha256")):
         shutil.copy(path, here / "cache")

@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import harness
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tarball import source_tarball
 from tests.support.common import SCENE
 
@@ -20,7 +20,7 @@ NAME = "darknet_0.0.0+git20180914.61c9d02e.orig.tar.xz"
 def mirror(here, monkeypatch):
     """Its URL. The cache is empty, and the PATH has the compiler's commands but no apt."""
     (here / POOL).mkdir(parents=True)
-    shutil.copy(source_tarball(settle({})), here / POOL / NAME)
+    shutil.copy(source_tarball(read_settings({})), here / POOL / NAME)
     (here / "bin").mkdir()
     for tool in ("gcc", "make", "tar", "xz"):
         (here / "bin" / tool).symlink_to(shutil.which(tool))
@@ -38,9 +38,9 @@ def mirror(here, monkeypatch):
 def test_a_mirror_stands_in_for_apt(here, mirror, place):
     with pytest.raises(harness.EngineError, match="Pass `source` with the URL of a Debian mirror"):
         harness.build()
-    fetched = source_tarball(settle({"source": f"{mirror}/{place}"}))
+    fetched = source_tarball(read_settings({"source": f"{mirror}/{place}"}))
     assert fetched.read_bytes() == (here / POOL / NAME).read_bytes()
-    assert source_tarball(settle({})) == fetched
+    assert source_tarball(read_settings({})) == fetched
 
 
 @pytest.mark.parametrize(("place", "said"), [("ubuntu", "404"), ("debian", "with SHA-256")])

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from tests.support.common import NAMES, SCENE
 
 
@@ -23,7 +23,7 @@ def detect_by_hand(cfg, weights, names=NAMES, image=SCENE, threshold=0.5):
                 Path(folder, f"data/labels/{code}_{size}.png").write_bytes(glyph)
         Path(folder, "net.data").write_text(f"names={Path(names).absolute()}\n")
         files = [Path(path).absolute() for path in (cfg, weights, image)]
-        command = [recipe.build_native(settle({})), "detector", "test", "net.data", *files]
+        command = [recipe.build_native(read_settings({})), "detector", "test", "net.data", *files]
         done = subprocess.run(
             [*command, "-thresh", str(threshold)], cwd=folder, capture_output=True, text=True
         )

@@ -23,7 +23,9 @@ def head(filters, activation="linear"):
 
 def meaning(net):
     """All that a network computes with, apart from how its cfg is written."""
-    layers = [(layer.kind, layer.sources, layer.shape, _settings(layer)) for layer in net.layers]
+    layers = [
+        (layer.kind, layer.input_indices, layer.shape, _settings(layer)) for layer in net.layers
+    ]
     return net.shape, net.letter_box, layers
 
 

@@ -121,7 +121,7 @@ def faults(net, params):
         ("divided by a deviation", "normalisation", lambda k: k / std),
     ):
         yield Fault(name, cause, 0, HEADER + payload({0: _with_kernel(change)(right[0])}))
-    for route in (x for x in net.layers if x.kind == "route" and len(x.sources) > 1):
+    for route in (x for x in net.layers if x.kind == "route" and len(x.input_indices) > 1):
         reader = net.readers[route.index][0].index
         rolled = _with_kernel(lambda k, n=route.inputs[0][0]: np.roll(k, -n, 1))(right[reader])
         data = HEADER + payload({reader: rolled})

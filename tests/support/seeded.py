@@ -54,7 +54,7 @@ def seeded_darknet(net, seed=0):
             array[:] = rng.normal(0.4, 0.3, array.shape)
     module, held = Darknet(net, params), {IMAGE: photos(net.shape, 2)}
     for block in module.blocks:
-        layer, xs = block.layer, [held[i] for i in block.layer.sources]
+        layer, xs = block.layer, [held[i] for i in block.layer.input_indices]
         if layer.arrays and block.bn:
             variance, mean = torch.var_mean(block.linear(*xs), (0, 2, 3))
             block.bn.running_mean.copy_(mean)
@@ -65,7 +65,7 @@ def seeded_darknet(net, seed=0):
                 if head.kind in ("yolo", "region"):
                     quieten(block.conv, 5 + head["classes"])
         held[layer.index] = block(*xs)
-        for i in net.spent(layer):
+        for i in net.finished_outputs(layer):
             del held[i]
     return module
 

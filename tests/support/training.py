@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from harness.engines import recipe
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from harness.engines.tapped import wheel_blas
 from harness.formats import cfg
 from harness.formats.network import read_network
@@ -74,7 +74,7 @@ def printed(lines, words):
 def shell(command, darknet=None):
     """With `darknet` and `darknet-harness` on the path. Returns both output streams."""
     with tempfile.TemporaryDirectory() as tools:
-        Path(tools, "darknet").symlink_to(darknet or recipe.build_native(settle({})))
+        Path(tools, "darknet").symlink_to(darknet or recipe.build_native(read_settings({})))
         Path(tools, "darknet-harness").write_text(f'#!/bin/sh\n"{sys.executable}" -m harness "$@"')
         Path(tools, "darknet-harness").chmod(0o755)
         env = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}

@@ -17,11 +17,11 @@ from harness.checkpoint.audit import audit
 from harness.checkpoint.twins import undecided_twins
 from harness.facts import Basis, Fact
 from harness.formats import cfg
-from harness.formats.cfg import spell
-from harness.formats.fit import read_params
+from harness.formats.cfg import format_value
 from harness.formats.network import parse_network, read_network
 from harness.formats.params import Params
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.sample.model import ShapesYolo
 from harness.sources.read import read_source
 from harness.sources.request import SourceRequest
@@ -291,7 +291,7 @@ def test_swaps_are_repaired(detector):
     net, params = detector
     result = audit(net, params)
     assert result.state == "confirmed"
-    assert not undecided_twins(net, params, params, result.bench)
+    assert not undecided_twins(net, params, params, result.run)
     pairs = [
         (a.index, b.index)
         for a, b in itertools.combinations(net.weighted, 2)
@@ -305,9 +305,11 @@ def test_swaps_are_repaired(detector):
 
 def test_reversed_concatenations_are_found(detector):
     net, params = detector
-    for route in (x for x in net.layers if x.kind == "route" and len(x.sources) > 1):
-        text = cfg.edit(net.text, [(route.section, {"layers": spell(route["layers"][::-1])})])
-        assert audit(parse_network(text), params).rewired == {route.index: route.sources}
+    for route in (x for x in net.layers if x.kind == "route" and len(x.input_indices) > 1):
+        text = cfg.edit(
+            net.text, [(route.section, {"layers": format_value(route["layers"][::-1])})]
+        )
+        assert audit(parse_network(text), params).rewired == {route.index: route.input_indices}
 
 
 def test_anonymous_keys_through_convert(here, golden):

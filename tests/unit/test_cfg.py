@@ -11,11 +11,11 @@ from harness.forks.support import able_forks
 from harness.forks.text import cfg_objections
 from harness.forks.tidy import tidied
 from harness.formats import cfg
-from harness.formats.fit import misfit
 from harness.formats.kinds import ALL, KINDS
 from harness.formats.names import read_names
 from harness.formats.network import parse_network, read_network
 from harness.formats.weights import HEADER, WeightsFile
+from harness.formats.weights_match import weights_mismatch
 from tests.support.common import CFG, cfg_file, converted
 from tests.support.networks import conv, fixed, meaning
 
@@ -101,8 +101,8 @@ def test_grey_weights_are_said_to_fit_one_channel(here):
     grey = TEXT.replace("channels=3", "channels=1")
     (here / "grey.weights").write_bytes(HEADER + bytes(4 * parse_network(grey).floats))
     file = WeightsFile(here / "grey.weights")
-    assert misfit(file, parse_network(TEXT)).fix == "Set channels=1 in [net]."
-    assert misfit(file, parse_network(grey)) is None
+    assert weights_mismatch(file, parse_network(TEXT)).fix == "Set channels=1 in [net]."
+    assert weights_mismatch(file, parse_network(grey)) is None
 
 
 def test_letter_box_is_read():

@@ -347,7 +347,7 @@ def test_a_full_mapping_does_not_hide_yolov7s_concatenation(here):
     params = params_of(saved(tensors), net := read_network(CFG))
     Path("map.json").write_text(json.dumps({i: p.key for i, p in params.items()}))
     assert converted("model.pth", mapping="map.json") == converted("model.pth")
-    (route,) = (x for x in net.layers if x.kind == "route" and len(x.sources) == 2)
+    (route,) = (x for x in net.layers if x.kind == "route" and len(x.input_indices) == 2)
     key = params[net.readers[route.index][0].index].key
     tensors[key] = tensors[key].roll(route.inputs[1][0], 1)
     with pytest.raises(BadInput, match="opposite order"):

@@ -12,7 +12,7 @@ import pytest
 
 import harness
 from harness import BadInput
-from harness.engines.settings import settle
+from harness.engines.settings import read_settings
 from tests.support.common import CFG, CHECKPOINT, cfg_file, cli, converted
 from tests.support.networks import conv
 from tests.support.processes import finished, on_a_full_disk, started, until
@@ -121,11 +121,15 @@ def test_engine_options_come_from_the_environment(monkeypatch):
         "TIMEOUT": "9",
     }.items():
         monkeypatch.setenv(f"DARKNET_HARNESS_{name}", value)
-    assert (settle({}).engine, settle({}).stock, settle({}).timeout) == ("native", True, 9)
-    assert settle({"engine": "docker"}).darknet == ""
+    assert (read_settings({}).engine, read_settings({}).stock, read_settings({}).timeout) == (
+        "native",
+        True,
+        9,
+    )
+    assert read_settings({"engine": "docker"}).darknet == ""
     monkeypatch.setenv("DARKNET_HARNESS_CUDA", "maybe")
     with pytest.raises(BadInput, match="DARKNET_HARNESS_CUDA"):
-        settle({})
+        read_settings({})
 
 
 def test_a_failed_ssh_login(here):

@@ -8,9 +8,9 @@ import torch
 
 import harness
 from harness import BadInput
-from harness.formats.fit import read_params
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.reference.module import Darknet
 from harness.sources.weights import from_weights
 from tests.support.common import CFG, CHECKPOINT, sample, saved, state

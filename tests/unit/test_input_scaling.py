@@ -207,7 +207,7 @@ def test_the_added_layer_keeps_the_wiring_and_the_comments(links, end):
     assert after.layers[-1]["owner"] == 1
     assert after.text.count("\r") in (0, after.text.count("\n"))
     for old, new in zip(before.layers, after.layers[1:], strict=True):
-        assert new.sources == tuple(index + 1 for index in old.sources)
+        assert new.input_indices == tuple(index + 1 for index in old.input_indices)
         assert title(after, new) == title(before, old)
 
 

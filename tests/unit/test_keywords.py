@@ -16,7 +16,7 @@ from harness import BadInput
 from harness.api.keywords import with_keywords
 from harness.cli import values
 from harness.cli.commands import cli as commands
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from tests.support.common import CFG, CHECKPOINT, ROOT, SCENE, cli, converted, pasted, sample, saved
 
 FLAG = re.compile(r"(?<![\w-])--[a-z]+(?:-[a-z]+)*")
@@ -125,8 +125,8 @@ def test_values_are_written_as_python(function, flags, keywords):
     st.lists(st.lists(st.integers(0, 20), min_size=1, max_size=4), min_size=1, max_size=4),
 )
 def test_python_gets_the_values_that_the_command_line_would(numbers, masks):
-    typed_numbers = spell(numbers)
-    typed_masks = "/".join(map(spell, masks))
+    typed_numbers = format_value(numbers)
+    typed_masks = "/".join(map(format_value, masks))
     reworded = with_keywords(f"--anchors {typed_numbers} --masks {typed_masks}", harness.export)
     found = pasted(reworded)
     assert list(map(float, found["anchors"])) == values.numbers(typed_numbers)

@@ -67,7 +67,7 @@ def test_surgery_and_training_are_saved_with_a_cfg_that_fits(loaded):
 
 def test_an_assigned_layer_takes_effect_and_is_saved(loaded):
     for head in loaded.net.heads:
-        feeder = loaded.net.layers[head.sources[0]]
+        feeder = loaded.net.layers[head.input_indices[0]]
         loaded.layers[feeder.index] = nn.Conv2d(feeder.inputs[0][0], 12, 1)
     assert [y.shape[1] for y in copy.deepcopy(loaded)(X)] == [12, 12]
     with pytest.raises(BadInput, match="Expected 1 class names"):

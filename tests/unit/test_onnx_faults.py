@@ -6,9 +6,9 @@ from torch import nn
 
 from harness.causes import Cause
 from harness.engines.onnx_runtime import OnnxModel
-from harness.formats.fit import read_params
 from harness.formats.network import read_network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.reference.module import Darknet
 from harness.verify.compare import TOLERANCE
 from harness.verify.onnx_side import OnnxSide

@@ -8,10 +8,10 @@ from torch import nn
 import harness
 from harness.checkpoint.audit import audit
 from harness.checkpoint.rival_search import better_rival
-from harness.checkpoint.statistics import Bench
-from harness.formats.fit import read_params
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.network import parse_network, read_network
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.sources.weights import from_weights
 from tests.support.code_bases import followed, refusal, source_of
 from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, sample, saved
@@ -116,5 +116,5 @@ def test_other_images_and_short_training_raise_no_alarm(here, steps):
 def test_a_correct_model_costs_no_second_run(golden, monkeypatch):
     net = parse_network(golden.cfg.read_text())
     found = audit(net, read_params(WeightsFile(golden.weights), net))
-    monkeypatch.delattr(Bench, "rerun")
-    assert better_rival(found.bench, found.other_batches) is None
+    monkeypatch.delattr(AuditRun, "rerun")
+    assert better_rival(found.run, found.other_batches) is None

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 from harness.errors import BadInput
 from harness.facts import Basis, Claim
 from harness.files import StrPath
-from harness.formats.fit import read_params
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network
 from harness.formats.params import Params, is_scaled_up, stored
 from harness.formats.sniff import is_checkpoint
 from harness.formats.weights import WeightsFile
+from harness.formats.weights_match import read_params
 from harness.pipeline.adapting.classes import is_class_number
 from harness.pipeline.adapting.request import AdaptRequest
 from harness.sources.request import SourceRequest

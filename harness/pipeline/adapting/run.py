@@ -11,7 +11,7 @@ from harness.errors import BadInput
 from harness.facts import Claim
 from harness.files import with_suffixes
 from harness.forks.builds import observed_layers
-from harness.forks.deploying import as_we_write_it, renamed, training_readers
+from harness.forks.deploying import renamed, training_readers, with_clean_cfg
 from harness.forks.portability import Portability, portability
 from harness.forks.support import misreadings
 from harness.forks.usage import with_usage
@@ -132,7 +132,7 @@ def _write(
 
     cfg = weights.with_suffix(".cfg")
     readers = training_readers(model.net, request.target)
-    net = renamed(as_we_write_it(model.net, readers, model.letterboxed, model.names), str(cfg))
+    net = renamed(with_clean_cfg(model.net, readers, model.letterboxed, model.names), str(cfg))
     bundle, usage = with_usage(
         whole_model(weights, net.text, old, model.names),
         net,

@@ -42,9 +42,9 @@ def rows_by_head(source: Source, record: AnchorRecord) -> ByHead:
     """Return the record's rows for each head, where the keys show which head they belong to."""
     heads = yolo_heads(source.net)
     feeders = {  # the key of the convolution before each head
-        head.index: source.params[head.sources[0]].key
+        head.index: source.params[head.input_indices[0]].key
         for head in heads
-        if head.sources[0] in source.params
+        if head.input_indices[0] in source.params
     }
     rows = _rows_of_detect(record.owner, feeders)
     has_a_row_each = sorted(rows.values()) == list(range(len(heads)))

@@ -8,7 +8,7 @@ from harness.facts import Basis, Fact
 from harness.sources.records.code_bases import CONVERTED, CodeBase, joined_names, recognise
 from harness.sources.records.head_habits import head_habits, yolo_heads
 from harness.sources.records.layer_habits import feeds_head, layer_habits
-from harness.sources.records.lone_class import settle_lone_class
+from harness.sources.records.lone_class import repair_lone_class
 from harness.sources.records.pickled import Modules
 from harness.sources.records.pickled_layers import confirmed_activations, layer_differences
 from harness.sources.records.pickled_model import model_differences
@@ -39,7 +39,7 @@ def examine_records(source: Source, request: SourceRequest) -> None:
         _claim_activations(source, confirmed)
     if Cause.BOX_DECODING not in doubts:
         _claim_decoding(source, bases)
-    settle_lone_class(source, bases, request)
+    repair_lone_class(source, bases, request)
     if bases and all(base.letterboxes for base in bases):
         source.letterboxed = joined_names(bases)
 

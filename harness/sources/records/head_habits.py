@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from harness.causes import Cause, Difference
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import Decoding, anchors, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -47,12 +47,14 @@ def anchor_options(heads: list[Layer], wanted: Mapping[int, np.ndarray]) -> str:
     tables = [wanted.get(head.index, anchors(head)) for head in heads]
     numbers = itertools.count()
     masks = [[next(numbers) for _ in table] for table in tables]
-    return f"--anchors {anchors_text(np.vstack(tables))} --masks {'/'.join(map(spell, masks))}"
+    return (
+        f"--anchors {anchors_text(np.vstack(tables))} --masks {'/'.join(map(format_value, masks))}"
+    )
 
 
 def anchors_text(sizes: np.ndarray) -> str:
     """Write anchors as a cfg lists them."""
-    return spell(sizes.astype(float).round(_ANCHOR_DECIMALS).ravel().tolist())
+    return format_value(sizes.astype(float).round(_ANCHOR_DECIMALS).ravel().tolist())
 
 
 def head_habits(source: Source, base: CodeBase, who: str) -> Iterator[Difference]:
@@ -100,7 +102,10 @@ def _other_anchors(
         if np.allclose(anchors(head), wanted[head.index]):
             continue
         message = f"{head.place('anchors')}: {who} has other anchors written into its code."
-        fix = f"Set anchors={spell(base.anchors)} and mask={spell(masks[head.index])} there."
+        fix = (
+            f"Set anchors={format_value(base.anchors)} and mask={format_value(masks[head.index])} "
+            "there."
+        )
         if source.drafted:
             fix = f"Pass {anchor_options(heads, wanted)}."
         yield Difference(Cause.ANCHORS, head.index, message, fix)
@@ -118,12 +123,12 @@ def _other_masks(
         if tuple(head["mask"]) == mask:
             continue
         message = (
-            f"{head.place('mask')}: the cfg has mask={spell(head['mask'])}, and {who} gives this "
-            f"head the anchors {spell(mask)}."
+            f"{head.place('mask')}: the cfg has mask={format_value(head['mask'])}, and {who} gives "
+            f"this head the anchors {format_value(mask)}."
         )
-        fix = f"Set mask={spell(mask)} at line {head.line('mask')}."
+        fix = f"Set mask={format_value(mask)} at line {head.line('mask')}."
         if source.drafted:
-            fix = f"Pass --masks {'/'.join(spell(masks[other.index]) for other in heads)}."
+            fix = f"Pass --masks {'/'.join(format_value(masks[other.index]) for other in heads)}."
         yield Difference(Cause.ANCHORS, head.index, message, fix)
 
 

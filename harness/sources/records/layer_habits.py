@@ -54,7 +54,7 @@ def squashes_for_head(net: Network, layer: Layer) -> bool:
 def can_be_negative(net: Network, index: int) -> bool:
     """Whether a layer's output can be negative. Only then does a maxpool notice added zeros."""
     while index != IMAGE and net.layers[index].kind in ("maxpool", "dropout"):
-        index = net.layers[index].sources[0]
+        index = net.layers[index].input_indices[0]
     return index != IMAGE and net.layers[index].options.get("activation") not in _NEVER_NEGATIVE
 
 
@@ -140,7 +140,7 @@ def _pool_padding(net: Network, layer: Layer, reader: CfgReader, who: str) -> It
     size = layer["size"]
     has_default_padding = layer["padding"] == size - 1
     if reader.centres_pools and (size, layer["stride"]) == (2, 1):
-        if can_be_negative(net, layer.sources[0]) or not has_default_padding:
+        if can_be_negative(net, layer.input_indices[0]) or not has_default_padding:
             message = (
                 f"{layer.place()}: {who} pads this pool with zeros, which win over negative values "
                 "in the last row and column. Darknet ignores its padding."
@@ -169,7 +169,7 @@ def _route_groups(layer: Layer, reader: CfgReader, who: str) -> Iterator[Differe
         message = f"{layer.place('group_id')}: {who} can take only the first half of the channels."
         fix = f"Set group_id=0 at line {layer.line('group_id')}."
         yield Difference(Cause.OPERATION, layer.index, message, fix)
-    elif reader.splits_after_joining and len(layer.sources) > 1:
+    elif reader.splits_after_joining and len(layer.input_indices) > 1:
         message = (
             f"{layer.place('groups')}: {who} takes a group of the joined channels, and darknet a "
             "group of each source."

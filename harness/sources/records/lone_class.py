@@ -21,7 +21,7 @@ RAISED_BIAS = 2.0
 _HALF_PRECISION = 1.001  # by which rounding may enlarge a weight
 
 
-def settle_lone_class(source: Source, bases: list[CodeBase], request: SourceRequest) -> None:
+def repair_lone_class(source: Source, bases: list[CodeBase], request: SourceRequest) -> None:
     """Fix a lone class score at 1, if the code base that trained the model ignores it.
 
     A module that combines objectness and class itself has already shown what it does.
@@ -50,7 +50,7 @@ def _was_ignored(
     """
     if ignoring == bases:
         return True
-    filters = [_class_filters(source.params[head.sources[0]], head) for head in heads]
+    filters = [_class_filters(source.params[head.input_indices[0]], head) for head in heads]
     highest_bias = max(bias.max() for _, bias in filters)
     if highest_bias < LOWERED_BIAS:
         return True

@@ -156,7 +156,7 @@ def _subsampling(net: Network, layer: Layer) -> int:
 
     `export` moves the stride of a 1×1 kernel into such a pool.
     """
-    if layer.sources[0] == IMAGE:
+    if layer.input_indices[0] == IMAGE:
         return 1
-    before = net.layers[layer.sources[0]]
+    before = net.layers[layer.input_indices[0]]
     return before["stride"] if before.kind == "maxpool" and before["size"] == 1 else 1

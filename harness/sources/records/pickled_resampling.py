@@ -59,7 +59,7 @@ def _compare_with_next_module(
     net: Network, layer: Layer, modules: Modules, paths: dict[int, str]
 ) -> Iterator[Difference]:
     """Compare a pool or an upsampling with the module after its convolution in a Sequential."""
-    feeder = layer.sources[0]
+    feeder = layer.input_indices[0]
     if feeder not in paths or len(net.readers[feeder]) > 1 or layer.options.get("size") == 1:
         return
     after = itertools.dropwhile(activation_name, following(modules, paths[feeder]))
@@ -91,7 +91,7 @@ def _compare_with_any_module(
     if len(candidates) > len(layers):  # so some may never be called
         return
     indices = {layer.index for layer in layers}
-    is_chained = any(layer.sources[0] in indices for layer in layers)
+    is_chained = any(layer.input_indices[0] in indices for layer in layers)
     if kind == "maxpool" and is_chained:
         yield from _compare_chained_pools(net, layers, candidates)
         return
@@ -120,7 +120,7 @@ def _compare_chained_pools(
     windows: dict[int, int] = {}  # by pool, the side of what it and those before it cover
     for pool in pools:
         if pool["stride"] == 1 and pool["size"] > 1:
-            windows[pool.index] = windows.get(pool.sources[0], 1) + pool["size"] - 1
+            windows[pool.index] = windows.get(pool.input_indices[0], 1) + pool["size"] - 1
     used = [
         index for index in windows if any(reader.kind != "maxpool" for reader in net.readers[index])
     ]

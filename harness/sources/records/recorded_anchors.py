@@ -8,7 +8,7 @@ import numpy as np
 from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
 from harness.facts import Basis, Fact
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import anchors
 from harness.formats.layer import Layer
 from harness.sources.records.anchor_readings import (
@@ -120,7 +120,7 @@ def _mismatch(
     wrong = [head for head in concerned if not are_close(wanted[head.index], ours[head.index])]
     first = (wrong or concerned)[0]
     message = (
-        f"{first.place('anchors')}: mask={spell(first['mask'])} picks the anchors "
+        f"{first.place('anchors')}: mask={format_value(first['mask'])} picks the anchors "
         f"{anchors_text(ours[first.index])}, and the checkpoint's {record.key} gives this head "
         f"{anchors_text(wanted[first.index])}. The weights are not at fault."
     )
@@ -131,8 +131,8 @@ def _swapped_masks(source: Source, fine: Layer) -> Difference:
     heads = yolo_heads(source.net)
     wanted = largest_to_coarsest(heads, map(anchors, heads))
     message = (
-        f"{fine.place('mask')}: mask={spell(fine['mask'])} gives this head larger ones of the "
-        "checkpoint's anchors than a coarser head gets, so the masks look swapped."
+        f"{fine.place('mask')}: mask={format_value(fine['mask'])} gives this head larger ones of "
+        "the checkpoint's anchors than a coarser head gets, so the masks look swapped."
     )
     return Difference(Cause.ANCHORS, fine.index, message, _fix(source, wanted))
 
@@ -157,7 +157,7 @@ def _change(head: Layer, wanted: np.ndarray) -> str:
         return f"the head at line {head.line()} to use {anchors_text(wanted)}"
     mask = [_index_in(table, pair) for pair in wanted]
     if None not in mask:
-        return f"mask={spell(mask)} at line {head.line('mask')}"
+        return f"mask={format_value(mask)} at line {head.line('mask')}"
     table[list(head["mask"])] = wanted
     return f"anchors={anchors_text(table)} at line {head.line('anchors')}"
 

@@ -8,7 +8,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.settings import numbers_in
 from harness.checkpoint.unpickle import attributes
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.layer import Layer
 from harness.sources.records.anchor_records import MOST_NUMBERS, TOLERANCE
 from harness.sources.records.head_habits import yolo_heads
@@ -50,8 +50,8 @@ def _mask_differences(checkpoint: Checkpoint, heads: list[Layer]) -> list[Differ
             if list(head["mask"]) in rows:
                 continue
             message = (
-                f"{head.place('mask')}: the cfg has mask={spell(head['mask'])}, and the checkpoint "
-                f"records {' and '.join(map(spell, rows))}."
+                f"{head.place('mask')}: the cfg has mask={format_value(head['mask'])}, and the "
+                f"checkpoint records {' and '.join(map(format_value, rows))}."
             )
             return [Difference(Cause.ANCHORS, head.index, message, "Correct mask in the cfg.")]
     return []

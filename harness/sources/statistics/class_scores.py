@@ -7,8 +7,8 @@ Sigmoids push all but one logit far down, and then their scores add up to about 
 from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import Bench
-from harness.formats.cfg import spell
+from harness.checkpoint.statistics import AuditRun
+from harness.formats.cfg import format_value
 from harness.formats.decoding import Decoding
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -28,7 +28,7 @@ _ANCHOR_DECIMALS = 4
 _OVERRIDE = "If the cfg is right, pass --trust-cfg."
 
 
-def misscored_heads(net: Network, run: Bench) -> Iterator[Difference]:
+def misscored_heads(net: Network, run: AuditRun) -> Iterator[Difference]:
     """Yield a difference for each head whose classes were clearly trained in the other way."""
     for output in head_outputs(net, run):
         head = output.head
@@ -103,6 +103,6 @@ def _region_keys(net: Network, head: Layer) -> str:
     cell_height = net.shape[1] / head.shape[1]
     anchors = (Decoding.of(net, head).anchors / (cell_width, cell_height)).round(_ANCHOR_DECIMALS)
     return (
-        f"anchors={spell(anchors.ravel().tolist())} num={len(anchors)} "
+        f"anchors={format_value(anchors.ravel().tolist())} num={len(anchors)} "
         f"classes={head['classes']} coords=4 softmax=1"
     )

@@ -4,7 +4,7 @@ import re
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.units import HEAD
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.layer import Layer
 from harness.sources.source import Source
 
@@ -41,7 +41,7 @@ def reversed_in_yaml(source: Source) -> Difference | None:
         layer
         for layer in source.net.layers
         if layer.kind == "route"
-        and layer.sources[0] != max(layer.sources)
+        and layer.input_indices[0] != max(layer.input_indices)
         and _feeds_a_yaml_layer(source, layer)
     ]
     if not routes:
@@ -62,6 +62,7 @@ def _feeds_a_yaml_layer(source: Source, route: Layer) -> bool:
 
 def _lines_to_write(routes: list[Layer]) -> str:
     edits = [
-        f"layers={spell(route['layers'][::-1])} at line {route.line('layers')}" for route in routes
+        f"layers={format_value(route['layers'][::-1])} at line {route.line('layers')}"
+        for route in routes
     ]
     return "; ".join(edits)

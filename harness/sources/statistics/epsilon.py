@@ -13,12 +13,12 @@ import torch
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import photograph_batch
 from harness.checkpoint.damping import Evidence, evidence_for
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.console import listed
 from harness.detection.heads import decode
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
-from harness.formats.network import Network, smaller
+from harness.formats.network import Network, at_small_size
 from harness.formats.params import Params
 from harness.reference.module import Darknet
 from harness.sources.records.code_bases import possible_epsilons
@@ -108,7 +108,11 @@ def _assume_the_models(source: Source, given: float | None, pickled: PickledEpsi
 
 
 def check_eps(
-    source: Source, request: SourceRequest, assumed: Assumption, run: Bench | None, scaling: Scaling
+    source: Source,
+    request: SourceRequest,
+    assumed: Assumption,
+    run: AuditRun | None,
+    scaling: Scaling,
 ) -> None:
     """Keep the assumed epsilon, take the one that the statistics show, or ask. Then claim it."""
     if not _epsilons(source):
@@ -197,7 +201,7 @@ def _score_shift(net: Network, params: Mapping[int, Params], eps: float, scaling
     """Return the most that another epsilon would move a score on the photographs."""
     if all(_is_negligible(own, eps) for own in params.values() if own.normalised):
         return 0.0
-    net = smaller(net)
+    net = at_small_size(net)
     before = Darknet(net, params)
     after = Darknet(net, _with_eps(params, eps))
     images = torch.from_numpy(scaling.apply(photograph_batch(net.shape))).split(1)

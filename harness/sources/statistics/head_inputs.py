@@ -12,7 +12,7 @@ import numpy as np
 
 from harness.checkpoint.means import channel_means
 from harness.checkpoint.misfit import SIGNIFICANT, TINY
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.request import SourceRequest
@@ -24,7 +24,7 @@ from harness.tracing.heads.grids import OBJECTNESS
 MIN_ANTICORRELATION = 4.0  # standard errors. An untrained head gets so far once in 30,000 times
 
 
-def check_head_inputs(source: Source, request: SourceRequest, run: Bench) -> None:
+def check_head_inputs(source: Source, request: SourceRequest, run: AuditRun) -> None:
     """Record a difference if a head was trained on its inputs in the opposite order.
 
     A head's weights are weaker evidence than a batch norm, so --trust-cfg overrides them.
@@ -46,12 +46,12 @@ def routes_into_heads(net: Network) -> Iterator[tuple[Layer, Layer]]:
     for head, convolution in plain_heads(net):
         if convolution.index == 0 or convolution["groups"] != 1 or not convolution.arrays:
             continue
-        route = net.layers[convolution.sources[0]]
-        if route.kind == "route" and len(route.sources) > 1:
+        route = net.layers[convolution.input_indices[0]]
+        if route.kind == "route" and len(route.input_indices) > 1:
             yield route, head
 
 
-def _is_reversed(run: Bench, route: Layer, head: Layer) -> bool:
+def _is_reversed(run: AuditRun, route: Layer, head: Layer) -> bool:
     """Say whether the head's weights match the opposite order, and clearly not the cfg's."""
     weights = _objectness_weights(run, head)
     means = _means_by_input(run, route)
@@ -60,14 +60,14 @@ def _is_reversed(run: Bench, route: Layer, head: Layer) -> bool:
     return opposite > max(MIN_ANTICORRELATION, as_written + SIGNIFICANT)
 
 
-def _objectness_weights(run: Bench, head: Layer) -> np.ndarray:
+def _objectness_weights(run: AuditRun, head: Layer) -> np.ndarray:
     """Return each input channel's weight in the objectness, averaged over the anchors."""
-    kernel = run.params[head.sources[0]].arrays["kernel"].sum((2, 3))
+    kernel = run.params[head.input_indices[0]].arrays["kernel"].sum((2, 3))
     anchors = len(head["mask"]) if head.kind == "yolo" else head["num"]
     return kernel.reshape(anchors, -1, kernel.shape[1])[:, OBJECTNESS].mean(0)
 
 
-def _means_by_input(run: Bench, route: Layer) -> list[np.ndarray]:
+def _means_by_input(run: AuditRun, route: Layer) -> list[np.ndarray]:
     """Return the channel means of each of the route's inputs.
 
     Each input's are standardised, or one strong input would count as many pieces of evidence.

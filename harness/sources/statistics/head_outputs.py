@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.tracing.heads.grids import OBJECTNESS
@@ -55,13 +55,13 @@ def plain_heads(net: Network) -> Iterator[tuple[Layer, Layer]]:
     for head in net.heads:
         if head.kind not in ("yolo", "region"):
             continue
-        feeder = net.layers[head.sources[0]]
+        feeder = net.layers[head.input_indices[0]]
         has_plain_boxes = head.options.get("coords", _BOX_COORDS) == _BOX_COORDS
         if has_plain_boxes and feeder.kind == "convolutional":
             yield head, feeder
 
 
-def head_outputs(net: Network, run: Bench) -> Iterator[HeadOutput]:
+def head_outputs(net: Network, run: AuditRun) -> Iterator[HeadOutput]:
     """Yield what each of the plain heads was fed in the run."""
     for head, convolution in plain_heads(net):
         if convolution.index not in run.outputs:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.network import Network
 from harness.sources.statistics.head_outputs import MAX_TRAINED_OBJECTNESS, HeadOutput, head_outputs
 from harness.tracing.heads.grids import FIRST_CLASS, OBJECTNESS, X, Y
@@ -26,7 +26,7 @@ MIN_MEDIAN_SUM = 0.5  # halfway between a sum of 0 and one of 1
 _LAST = -1  # an entry
 
 
-def misordered_heads(net: Network, run: Bench, is_confirmed: bool) -> Iterator[Difference]:
+def misordered_heads(net: Network, run: AuditRun, is_confirmed: bool) -> Iterator[Difference]:
     """Yield a difference for each head whose channels seem to be in another order.
 
     One anchor is evidence only if the audit has confirmed the other layers.
@@ -97,14 +97,14 @@ def _gap_to_one(scores: Tensor) -> float:
     return float((scores.sum(1) - 1).abs().mean())
 
 
-def untrained_heads(net: Network, run: Bench, file: str) -> Iterator[Difference]:
+def untrained_heads(net: Network, run: AuditRun, file: str) -> Iterator[Difference]:
     """Yield a difference for each [yolo] head that looks untrained in a trained .weights file.
 
     This is not for a model, whose new head may be untrained on purpose, to train it in darknet.
     """
     for output in head_outputs(net, run):
         if output.head.kind == "yolo" and output.mean_objectness > MAX_TRAINED_OBJECTNESS:
-            feeder = net.layers[output.head.sources[0]]
+            feeder = net.layers[output.head.input_indices[0]]
             message = (
                 f"{file}, {feeder}: the layers before it are trained, but this head's mean "
                 f"objectness on photographs is {output.mean_objectness:.2f}, where a trained one's "

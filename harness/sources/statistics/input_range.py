@@ -43,7 +43,7 @@ BETTER_SHARE = 0.5  # and another scaling may leave at most this share of that
 _SHOWN_DIGITS = 2  # of an estimate
 
 
-def weigh_input_range(
+def examine_input_range(
     source: Source, request: SourceRequest, lacking: Scaling, may_ask: bool = True
 ) -> None:
     """Claim the input scaling, or record the evidence against it as a difference or a question.

@@ -11,7 +11,7 @@ from harness.checkpoint.means import channel_means
 from harness.checkpoint.misfit import TINY, live_filters, shift_errors
 from harness.checkpoint.statistics import has_statistics
 from harness.formats.layer import IMAGE, Layer
-from harness.formats.network import smaller
+from harness.formats.network import at_small_size
 from harness.reference.module import Darknet
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -27,7 +27,7 @@ class EarlyLayers:
     """Runs a network's first layers on the photographs, under any scaling."""
 
     def __init__(self, source: Source) -> None:
-        net = smaller(source.net)
+        net = at_small_size(source.net)
         self.params = source.params
         self.photographs = photograph_batch(net.shape)
         self.blocks = Darknet(net, source.params).blocks[:EARLY_LAYERS]
@@ -74,6 +74,6 @@ class EarlyLayers:
         """Yield each layer with its output before its batch norm and its activation."""
         outputs = {IMAGE: torch.from_numpy(scaling.apply(self.photographs))}
         for block in self.blocks:
-            inputs = [outputs[index] for index in block.layer.sources]
+            inputs = [outputs[index] for index in block.layer.input_indices]
             yield block.layer, block.linear(*inputs)
             outputs[block.layer.index] = block(*inputs)

@@ -14,7 +14,7 @@ from harness.sources.statistics.wiring_claim import claim_wiring
 MAX_LISTED_MOVES = 20  # in one message
 
 
-def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
+def examine_order(source: Source, request: SourceRequest, audit: Audit) -> None:
     """Apply the audit's repairs, and record its differences, questions, notes and claims.
 
     Only tensors that were placed by order alone are moved. Anything stated has to be right.
@@ -24,7 +24,7 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
         source.params.update(audit.moved)
 
     # A wrong reorg or activation comes first, since it may be why the audit objects.
-    differences = check_reorgs(source, request, audit.bench) or check_rivals(source, request, audit)
+    differences = check_reorgs(source, request, audit.run) or check_rivals(source, request, audit)
     if objection := _objection(source, request, audit, is_repairable):
         differences.append(objection)
     if differences:
@@ -37,7 +37,7 @@ def weigh_order(source: Source, request: SourceRequest, audit: Audit) -> None:
     was_overridden = audit.state == State.WRONG  # by --trust-cfg
     source.audit = State.CANNOT_TELL if was_overridden else audit.state
     source.notes += _notes(source, audit)
-    claim_wiring(source, None if source.audit == State.CANNOT_TELL else audit.bench)
+    claim_wiring(source, None if source.audit == State.CANNOT_TELL else audit.run)
 
 
 def _notes(source: Source, audit: Audit) -> list[str]:
@@ -49,7 +49,7 @@ def _notes(source: Source, audit: Audit) -> list[str]:
         notes.append(f"Audit: --trust-cfg overrides the misfit of layer {audit.miswired}.")
     elif audit.state != State.CANNOT_TELL:
         notes.append(f"Audit: {audit.state}; {audit.message}.")
-    elif audit.bench or not source.binding:  # a traced model needs no statistics
+    elif audit.run or not source.binding:  # a traced model needs no statistics
         notes.append(f"Audit: cannot confirm the wiring, because {audit.message}.")
     return notes
 
@@ -59,7 +59,9 @@ def _objection(
 ) -> Difference | None:
     """Return the audit's main finding. --trust-cfg cannot override a reversal or a swap."""
     rewired = [source.net.layers[index] for index in audit.rewired]
-    if routes := [layer for layer in rewired if audit.rewired[layer.index] == layer.sources[::-1]]:
+    if routes := [
+        layer for layer in rewired if audit.rewired[layer.index] == layer.input_indices[::-1]
+    ]:
         return reversed_concatenation(source, routes, "the batch-norm statistics")
     if not is_repairable:
         return _swapped_layers(source, request, audit)

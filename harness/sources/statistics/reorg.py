@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.misfit import SIGNIFICANT, significance
-from harness.checkpoint.statistics import Bench, Change
+from harness.checkpoint.statistics import AuditRun, Change
 from harness.checkpoint.twins import clearly_worse
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -28,7 +28,7 @@ def reorgs(net: Network) -> list[Layer]:
     return [layer for layer in found if layer["stride"] > 1 and not layer.options.get("extra")]
 
 
-def check_reorgs(source: Source, request: SourceRequest, run: Bench | None) -> list[Difference]:
+def check_reorgs(source: Source, request: SourceRequest, run: AuditRun | None) -> list[Difference]:
     """Return a difference for each reorg that was PyTorch's own shuffle in training.
 
     Where the statistics leave the order open, add a question. --trust-cfg overrides both.
@@ -48,7 +48,7 @@ def check_reorgs(source: Source, request: SourceRequest, run: Bench | None) -> l
     return differences
 
 
-def _next_norms_errors(run: Bench | None, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+def _next_norms_errors(run: AuditRun | None, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
     """Return their filters' errors with the cfg's layer, and with PyTorch's shuffle in its place.
 
     Both are empty if no batch norm measures the layer's output.
@@ -56,7 +56,7 @@ def _next_norms_errors(run: Bench | None, layer: Layer) -> tuple[np.ndarray, np.
     effects = []
     if run and layer.index in run.outputs:
         shuffle = F.pixel_shuffle if layer["reverse"] else F.pixel_unshuffle
-        output = shuffle(run.outputs[layer.sources[0]], layer["stride"])
+        output = shuffle(run.outputs[layer.input_indices[0]], layer["stride"])
         effects = run.norm_effects(Change(outputs={layer.index: output}))
     with_the_cfg = np.hstack([np.zeros(0), *(effect.before for effect in effects)])
     with_shuffle = np.hstack([np.zeros(0), *(effect.after for effect in effects)])
@@ -71,7 +71,7 @@ def _has_look_alike(layer: Layer) -> bool:
     """
     if layer["reverse"]:
         return False
-    return layer.kind == "reorg" or layer.sources == (IMAGE,)
+    return layer.kind == "reorg" or layer.input_indices == (IMAGE,)
 
 
 def _code_is_unknown(source: Source) -> bool:

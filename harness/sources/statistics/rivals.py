@@ -33,9 +33,9 @@ def defer_to_records(source: Source) -> None:
 def check_rivals(source: Source, request: SourceRequest, audit: Audit) -> list[Difference]:
     """Return the difference for a clearly better rival. Under --trust-cfg it is only noted."""
     # The audit runs the cfg. Where a model departs from that, its own graph has said it better.
-    if not audit.bench or (source.binding and source.differences):
+    if not audit.run or (source.binding and source.differences):
         return []
-    finding = better_rival(audit.bench, audit.other_batches)
+    finding = better_rival(audit.run, audit.other_batches)
     if not finding:
         return []
     message = _message(source.net, finding)

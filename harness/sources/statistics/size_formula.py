@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from harness.causes import Cause, Difference
-from harness.checkpoint.statistics import Bench
+from harness.checkpoint.statistics import AuditRun
 from harness.formats.decoding import Decoding, decoding_differences
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -26,7 +26,7 @@ MAX_AGREEING_GAP = 0.03  # the median under the right formula
 WIDER_FACTOR = 3.0  # how many times wider the cfg's median has to be
 
 
-def misdecoded_sizes(net: Network, run: Bench, drafted: bool) -> list[Difference]:
+def misdecoded_sizes(net: Network, run: AuditRun, drafted: bool) -> list[Difference]:
     """Return a difference if the anchors agree on sizes only under the other formula.
 
     `drafted` says that we wrote the cfg, so that the fix has to name an option and not its lines.

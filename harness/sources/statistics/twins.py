@@ -19,7 +19,7 @@ def check_twins(source: Source, request: SourceRequest, audit: Audit) -> None:
     is_claimed = Fact.ORDER in source.claims
     if not is_claimed and (code_base := declaring_in_order(source)):
         source.claim(Fact.ORDER, Basis.READ, f"{code_base} declares its modules in the cfg's order")
-    elif twins := undecided_twins(source.net, source.params, source.movable, audit.bench):
+    elif twins := undecided_twins(source.net, source.params, source.movable, audit.run):
         source.questions.append(_question(source, request, audit, *twins))
         source.claim(Fact.ORDER, Basis.GUESSED, "as the checkpoint lists its modules")
     elif not is_claimed:

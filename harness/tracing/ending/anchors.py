@@ -11,7 +11,7 @@ import numpy as np
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import Decoding
 from harness.tracing.heads.anchor_attributes import DeclaredAnchors, may_be_shared
 from harness.tracing.heads.anchor_conventions import (
@@ -56,12 +56,12 @@ class Anchors:
     @property
     def options(self) -> str:
         """The command-line options that state these anchors and masks."""
-        numbers = spell(self.table.round(_SHOWN_DECIMALS).ravel().tolist())
+        numbers = format_value(self.table.round(_SHOWN_DECIMALS).ravel().tolist())
         return f"--anchors {numbers} {_masks_option(self.masks)}"
 
 
 def _masks_option(masks: Masks) -> str:
-    return "--masks " + "/".join(spell(mask) for mask in masks)
+    return "--masks " + "/".join(format_value(mask) for mask in masks)
 
 
 def in_one_table(by_head: list[np.ndarray]) -> Anchors:

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.facts import Basis, Claim, Fact
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import Decoding, decoding_differences, same_anchors
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -99,7 +99,7 @@ def gather_evidence(
     return evidence
 
 
-def weigh_heads(net: Network, layers: list[Layer], evidence: BoxEvidence) -> HeadFindings:
+def compare_heads(net: Network, layers: list[Layer], evidence: BoxEvidence) -> HeadFindings:
     """Compare `layers`, the cfg's heads in the order of the model's, with all the evidence."""
     findings = _compare_anchors_and_decoding(net, layers, evidence)
     findings.differences = [
@@ -210,7 +210,8 @@ def _anchor_differences(
     if not declared.masks:
         first = net.heads[0]
         message = (
-            f"{first.place('anchors')}: {whose} is {spell(declared.table.ravel().tolist())}. "
+            f"{first.place('anchors')}: {whose} is "
+            f"{format_value(declared.table.ravel().tolist())}. "
             "Expected the heads to pick from those, with the larger on the coarser grid."
         )
         yield Difference(Cause.ANCHORS, first.index, message, _anchors_fix(evidence))
@@ -242,8 +243,8 @@ def _compare_with_masks(layers: list[Layer], evidence: BoxEvidence, masks: Masks
     for layer, mask in zip(layers, conventional, strict=True):
         if list(layer["mask"]) != mask:
             message = (
-                f"{layer.place('mask')}: the cfg has mask={spell(layer['mask'])}, and the model's "
-                f"attribute {spell(mask)}. The weights are not at fault."
+                f"{layer.place('mask')}: the cfg has mask={format_value(layer['mask'])}, and the "
+                f"model's attribute {format_value(mask)}. The weights are not at fault."
             )
             fix = _anchors_fix(evidence)
             differences.append(Difference(Cause.ANCHORS, layer.index, message, fix))

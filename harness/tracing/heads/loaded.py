@@ -43,7 +43,7 @@ def _ran_in(op: Op, path: str) -> bool:
 def cfg_heads(module: nn.Module, heads: list[Value]) -> list[CfgHead]:
     """Return the section that reads each raw head, or an empty list unless every one has such."""
     sections = [
-        CfgHead(layer, Decoding.of(part.net, layer), f"{path}.{layer.sources[0]}")
+        CfgHead(layer, Decoding.of(part.net, layer), f"{path}.{layer.input_indices[0]}")
         for path, part in _loaded_modules(module).items()
         for layer in part.net.heads
         if layer.kind in ("yolo", "region")

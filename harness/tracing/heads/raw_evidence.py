@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from harness.causes import Cause, Difference
-from harness.formats.cfg import spell
+from harness.formats.cfg import format_value
 from harness.formats.decoding import SCALE_SLACK, Decoding
 from harness.formats.layer import Layer
 from harness.formats.network import Network
@@ -65,7 +65,7 @@ def scale_differences(
         if min(abs(found - scale) for scale in scales) > SCALE_SLACK:
             message = (
                 f"{layer.place('scale_x_y')}: the head has scale_x_y={found:g}, and the model's "
-                f"attribute {spell(list(scales))}."
+                f"attribute {format_value(list(scales))}."
             )
             change = "Pass that as --scale-xy" if is_drafted else "Set that in the cfg"
             fix = f"{change}. If training did not use the attribute, correct or remove it."

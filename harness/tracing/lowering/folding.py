@@ -33,7 +33,7 @@ def fold_into_convolution(node: Node) -> None:
     if node.kind != "convolutional" or node.options["groups"] > 1:
         return
     while True:
-        previous = node.sources[0]
+        previous = node.inputs[0]
         if previous.reordered:
             _fold_reordering(node, *previous.reordered)
         elif _can_fold_pointwise(node, previous):
@@ -53,7 +53,7 @@ def _can_fold_pointwise(node: Node, previous: Node) -> bool:
     if previous.kind != "convolutional" or not params:
         return False
     is_synthetic = previous.altered and not params.keys
-    is_pointwise = previous.options["size"] == 1 and previous.shape == previous.sources[0].shape
+    is_pointwise = previous.options["size"] == 1 and previous.shape == previous.inputs[0].shape
     is_linear = previous.activation == "linear" and not params.normalised
     # After folding, the padding's zeros would be shifted along with the map.
     shifts_padding = node.options["padding"] and np.any(params.arrays.get("bias", 0))
@@ -73,7 +73,7 @@ def _fold_pointwise(node: Node, previous: Node) -> None:
     matrix_by_group = matrix.reshape(groups, -1, matrix.shape[1])
     kernel_by_group = kernel.reshape(len(kernel), groups, -1, *kernel.shape[2:])
     folded = np.einsum("ngchw,gcd->ngdhw", kernel_by_group, matrix_by_group)
-    _read_instead(node, previous.sources[0], folded.reshape(kernel.shape))
+    _read_instead(node, previous.inputs[0], folded.reshape(kernel.shape))
 
 
 def fold_flattening(node: Node, unflattened: Node) -> None:
@@ -82,7 +82,7 @@ def fold_flattening(node: Node, unflattened: Node) -> None:
     Models from Keras flatten with the channels last.
     """
     assert node.params
-    flat = node.sources[0]
+    flat = node.inputs[0]
     if flat is unflattened or flat.moved is None:
         return
     indices = flat.moved.ravel()
@@ -98,10 +98,10 @@ def fold_adaptive_average(node: Node) -> None:
     AlexNet and VGG have such a pool at any size but their own.
     """
     assert node.params
-    pool = node.sources[0]
+    pool = node.inputs[0]
     if not pool.shares:
         return
-    unpooled = pool.sources[0]
+    unpooled = pool.inputs[0]
     kernel = node.params.arrays["kernel"]
     if not graph.is_affordable((len(kernel), *unpooled.shape), kernel.size):
         return
@@ -116,5 +116,5 @@ def _read_instead(node: Node, input_node: Node, kernel: np.ndarray) -> None:
     """Give the node an earlier input, and the kernel that makes up for what is skipped."""
     assert node.params
     node.params.arrays["kernel"] = kernel
-    node.sources = [input_node]
+    node.inputs = [input_node]
     node.altered = True

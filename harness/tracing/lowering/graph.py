@@ -28,7 +28,7 @@ class Node:
     """A layer to be, which names its inputs directly and not by their numbers."""
 
     kind: str  # a layer kind, "image", or "foreign" for what darknet lacks
-    sources: list["Node"]  # its inputs, as in `Layer.sources`
+    inputs: list["Node"]  # in the order of `Layer.input_indices`
     shape: Shape
     origin: Op
     # Mostly the keys of its cfg section. Others are for later stages:
@@ -63,7 +63,7 @@ def in_order(ends: list[Node]) -> list[Node]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            latest_first = sorted(node.sources, key=lambda other: -other.origin.number)
+            latest_first = sorted(node.inputs, key=lambda other: -other.origin.number)
             stack += [(input_node, False) for input_node in latest_first]
     return order
 

@@ -17,7 +17,7 @@ from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.tracing.heads.boxes.decoder import Decoder
 from harness.tracing.heads.branches import JoinedHead
-from harness.tracing.heads.evidence import BoxEvidence, gather_evidence, weigh_heads
+from harness.tracing.heads.evidence import BoxEvidence, compare_heads, gather_evidence
 from harness.tracing.heads.grids import raw_heads
 from harness.tracing.heads.layers import is_expressible
 from harness.tracing.heads.outputs import final_outputs, is_raw, raw_outputs
@@ -71,8 +71,8 @@ def bind(
     binding.ends = ends
     if evidence:
         heads = _heads_in_model_order(net, matched)
-        findings = weigh_heads(net, heads, evidence)
-        binding.feeders = [head.sources[0] for head in heads]
+        findings = compare_heads(net, heads, evidence)
+        binding.feeders = [head.input_indices[0] for head in heads]
         binding.decoder = evidence.decoder
         binding.differences += findings.differences
         binding.claims = findings.claims

@@ -44,14 +44,14 @@ class _Contrast:
 def strip_preprocessing(net: Network, ends: list[Node]) -> list[Difference]:
     """Take a normalisation of the image that the cfg lacks out of the graph, and report it."""
     image, *nodes = in_order(ends)
-    readers = [node for node in nodes if node.sources == [image]]
+    readers = [node for node in nodes if node.inputs == [image]]
     if not readers or _starts_by_scaling(net):
         return []
     first = readers[0]
     if first in ends or not _only_scales_channels(first):
         return []
     for node in nodes:
-        node.sources = [image if input_node is first else input_node for input_node in node.sources]
+        node.inputs = [image if input_node is first else input_node for input_node in node.inputs]
     message = (
         f"{net.layers[0].place()}: the model normalises the image first, and darknet feeds "
         "this layer plain RGB in 0..1."
@@ -70,7 +70,7 @@ def _only_scales_channels(node: Node) -> bool:
     if not node.params or node.params.keys or not node.altered:  # its arrays are the model's own
         return False
     is_depthwise = node.options.get("groups") == node.shape[0]
-    return is_depthwise and node.shape == node.sources[0].shape and node.activation == "linear"
+    return is_depthwise and node.shape == node.inputs[0].shape and node.activation == "linear"
 
 
 def layer_differences(net: Network, layer: Layer, cfg_node: Node, node: Node) -> list[Difference]:
@@ -128,7 +128,7 @@ def _pool_contrast(layer: Layer, cfg_node: Node, node: Node) -> _Contrast | None
         return _Contrast(Cause.POOL_PADDING, "padding", in_cfg, "padding with zeros")
     starts_elsewhere = _first_window_centre(cfg_node) != _first_window_centre(node)
     same_stride = all(layer[key] == node.options[key] for key in ("stride_x", "stride_y"))
-    same_input = layer.inputs[0] == node.sources[0].shape
+    same_input = layer.inputs[0] == node.inputs[0].shape
     ends_elsewhere = same_stride and same_input and layer.shape != node.shape
     if starts_elsewhere or ends_elsewhere:
         in_cfg = f"padding={layer['padding']}"

@@ -63,14 +63,14 @@ def match(net: Network, model_ends: list[Node]) -> Match:
 def _cfg_ends(net: Network, cfg_nodes: dict[int, Node], model_ends: list[Node]) -> list[Node]:
     """Return the nodes of the cfg that should equal the model's ends."""
     if net.heads:
-        ends = [cfg_nodes[head.sources[0]] for head in net.heads]
+        ends = [cfg_nodes[head.input_indices[0]] for head in net.heads]
     elif len(model_ends) > 1:
         ends = [cfg_nodes[layer.index] for layer in net.outputs]
     else:
         ends = [cfg_nodes[net.output.index]]
     has_one_end = len(ends) == len(model_ends) == 1
     if has_one_end and ends[0].kind == "softmax" and model_ends[0].kind != "softmax":
-        return ends[0].sources  # a PyTorch classifier usually leaves the softmax to its caller
+        return ends[0].inputs  # a PyTorch classifier usually leaves the softmax to its caller
     return ends
 
 
@@ -87,7 +87,7 @@ class _Summary:
 
 def _summaries(ends: list[Node], shape_of: Callable[[Node], WeightShape]) -> dict[Node, _Summary]:
     nodes = in_order(ends)
-    readers = Counter(input_node for node in nodes for input_node in node.sources)
+    readers = Counter(input_node for node in nodes for input_node in node.inputs)
     summaries: dict[Node, _Summary] = {}
     for node in nodes:
         inputs = [summaries[input_node] for input_node in flat_inputs(node)]
@@ -205,7 +205,7 @@ class _Matcher:
             self._require_same_weights(cfg_node, model_node)
         elif cfg_node.kind != model_node.kind:
             one_is_the_image = "image" in (cfg_node.kind, model_node.kind)
-            if one_is_the_image or len(model_node.sources) > 1:
+            if one_is_the_image or len(model_node.inputs) > 1:
                 raise self._mismatch(cfg_node, model_node)
 
     def _require_same_weights(self, cfg_node: Node, model_node: Node) -> None:

@@ -10,7 +10,7 @@ def cfg_graph(net: Network) -> dict[int, Node]:
     """Return the cfg as nodes, by layer. A layer that only passes its input on is that input."""
     nodes = {IMAGE: Node("image", [], net.shape, Op(IMAGE, "image"))}
     for layer in net.layers:
-        inputs = [nodes[index] for index in layer.sources]
+        inputs = [nodes[index] for index in layer.input_indices]
         if _passes_input_on(layer):
             nodes[layer.index] = inputs[0]
         else:
@@ -26,7 +26,7 @@ def layer_index(cfg_node: Node) -> int:
 
 def _passes_input_on(layer: Layer) -> bool:
     if layer.kind == "route":
-        return layer["groups"] == 1 and len(layer.sources) == 1
+        return layer["groups"] == 1 and len(layer.input_indices) == 1
     if layer.kind == "maxpool":
         return layer["size"] == 1 and layer.shape == layer.inputs[0]
     return layer.kind in ("dropout", "cost")
@@ -35,13 +35,13 @@ def _passes_input_on(layer: Layer) -> bool:
 def flat_inputs(node: Node) -> list[Node]:
     """Return what a node reads, seen through nested concatenations and chains of pools."""
     if not _is_concatenation(node):
-        return _pool_chain(node)[-1].sources
+        return _pool_chain(node)[-1].inputs
     found = []
-    stack = node.sources[::-1]
+    stack = node.inputs[::-1]
     while stack:
         input_node = stack.pop()
         if _is_concatenation(input_node):
-            stack += input_node.sources[::-1]
+            stack += input_node.inputs[::-1]
         else:
             found.append(input_node)
     return found
@@ -64,8 +64,8 @@ def _pool_chain(node: Node) -> list[Node]:
     Such a chain, as in SPPF, is one larger pool.
     """
     chain = [node]
-    while _is_centred_pool(node) and _is_centred_pool(node.sources[0]):
-        node = node.sources[0]
+    while _is_centred_pool(node) and _is_centred_pool(node.inputs[0]):
+        node = node.inputs[0]
         chain.append(node)
     return chain
 
@@ -74,4 +74,4 @@ def _is_centred_pool(node: Node) -> bool:
     if node.kind != "maxpool" or "zeros" in node.options:
         return False
     reach = node.options["padding"] // 2
-    return node.shape == node.sources[0].shape and node.options["size"] == 2 * reach + 1
+    return node.shape == node.inputs[0].shape and node.options["size"] == 2 * reach + 1

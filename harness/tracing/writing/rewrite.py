@@ -11,14 +11,14 @@ from harness.tracing.writing.activations import take_activation, with_activation
 
 def rewrite(ends: list[Node], fork: str, widest_short_clamp: float) -> list[Node]:
     """Return the ends of a graph that the fork can run. The old graph's nodes are used up."""
-    gates = [node.sources[0] for node in graph.in_order(ends) if node.kind == "scale_channels"]
+    gates = [node.inputs[0] for node in graph.in_order(ends) if node.kind == "scale_channels"]
     feeds_a_gate = set(graph.in_order(gates))
     rewritten: dict[Node, Node] = {}
     for old in graph.in_order(ends):
-        is_pointwise = old.kind == "connected" and old.sources[0].shape[1:] == (1, 1)
+        is_pointwise = old.kind == "connected" and old.inputs[0].shape[1:] == (1, 1)
         if is_pointwise and (old in feeds_a_gate or fork == CV):
             _make_convolution(old)
-        old.sources = [rewritten[input_node] for input_node in old.sources]
+        old.inputs = [rewritten[input_node] for input_node in old.inputs]
         rewritten[old] = _rewritten(old, fork, widest_short_clamp)
     return [rewritten[end] for end in ends]
 
@@ -31,7 +31,7 @@ def _make_convolution(node: Node) -> None:
     assert node.params
     node.params.arrays["kernel"] = node.params.arrays["kernel"][:, :, None, None]
     node.kind = "convolutional"
-    node.options |= graph.convolution(node.sources[0], node.origin, node.params).options
+    node.options |= graph.convolution(node.inputs[0], node.origin, node.params).options
 
 
 def _rewritten(old: Node, fork: str, widest_short_clamp: float) -> Node:
@@ -72,7 +72,7 @@ def _stride(node: Node) -> tuple[int, int]:
 def _batch_norm_as_convolution(node: Node) -> Node:
     assert node.params
     node.params.arrays["kernel"] = np.ones((node.shape[0], 1, 1, 1), np.float32)
-    convolution = graph.convolution(node.sources[0], node.origin, node.params)
+    convolution = graph.convolution(node.inputs[0], node.origin, node.params)
     convolution.altered = True
     return convolution
 
@@ -82,13 +82,13 @@ def _average_as_convolution(pool: Node) -> Node:
     pads = pool.options.get("zeros", NO_PADS)
     kernel = np.full((pool.shape[0], 1, size, size), size**-2.0, np.float32)
     params = Params({"kernel": kernel})
-    return graph.convolution(pool.sources[0], pool.origin, params, _stride(pool), pads)
+    return graph.convolution(pool.inputs[0], pool.origin, params, _stride(pool), pads)
 
 
 def _after_zero_padding(pool: Node) -> Node:
     """Pad in a layer before the pool, since zeros can be the maximum and darknet's padding not."""
     pads = pool.options.pop("zeros")
-    pool.sources = [graph.affine(pool.sources[0], pool.origin, pads=pads)]
+    pool.inputs = [graph.affine(pool.inputs[0], pool.origin, pads=pads)]
     pool.options["padding"] = 0
     return pool
 
@@ -96,7 +96,7 @@ def _after_zero_padding(pool: Node) -> Node:
 def _grouped_route_as_convolution(route: Node) -> Node:
     length = route.shape[0]
     channels = route.options["group_id"] * length + np.arange(length)
-    return copying.selection(route.sources[0], route.origin, copying.channel_picks(channels))
+    return copying.selection(route.inputs[0], route.origin, copying.channel_picks(channels))
 
 
 def _without_dilation(node: Node) -> Node:
@@ -115,10 +115,10 @@ def _without_dilation(node: Node) -> Node:
 
 def _after_strided_pool(node: Node) -> Node:
     """Leave a 1×1 convolution's stride, which the original ignores, to a pool of size 1."""
-    input_node = node.sources[0]
+    input_node = node.inputs[0]
     stride_y, stride_x = _stride(node)
     window = {"size": 1, "padding": 0, "stride_y": stride_y, "stride_x": stride_x}
     shape = (input_node.shape[0], *node.shape[1:])
-    node.sources = [Node("maxpool", [input_node], shape, node.origin, window)]
+    node.inputs = [Node("maxpool", [input_node], shape, node.origin, window)]
     node.options |= {"stride_y": 1, "stride_x": 1}
     return node

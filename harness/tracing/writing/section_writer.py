@@ -26,7 +26,7 @@ def write_sections(
 ) -> tuple[list[cfg.Section], list[Op]]:
     """Return the cfg's sections, and the operation that each layer comes from."""
     image, *nodes = in_order(ends)
-    readers = Counter(input_node for node in nodes for input_node in node.sources)
+    readers = Counter(input_node for node in nodes for input_node in node.inputs)
     writer = _Writer(image, readers, keeps_gradients)
     # No layer can name the image, so give it a layer of its own if it is needed twice.
     if readers[image] != 1 or nodes[0].kind == "route":
@@ -59,7 +59,7 @@ class _Writer:
 
     def write(self, node: Node) -> None:
         """Add the node's layer, after a route if it does not read the layer before it."""
-        inputs = [self.layer_of[input_node] for input_node in node.sources]
+        inputs = [self.layer_of[input_node] for input_node in node.inputs]
         if node.kind in ("shortcut", "sam"):  # either order gives the same, and this saves a route
             inputs.sort(reverse=True)
         options: Options = {}
@@ -99,7 +99,7 @@ class _Writer:
         A copy of its input adds the gradient to theirs instead.
         """
         is_pointwise = node.kind == "convolutional" and node.options["size"] == 1
-        return self.keeps_gradients and is_pointwise and self.readers[node.sources[0]] > 1
+        return self.keeps_gradients and is_pointwise and self.readers[node.inputs[0]] > 1
 
     def _add(self, kind: str, options: Mapping[str, object], origin: Op, title: str = "") -> int:
         """Append a layer, and return its number."""
@@ -111,7 +111,9 @@ class _Writer:
 
 
 def _section(kind: str, options: Mapping[str, object], title: str) -> cfg.Section:
-    return cfg.Section(kind, {key: cfg.spell(value) for key, value in options.items()}, title)
+    return cfg.Section(
+        kind, {key: cfg.format_value(value) for key, value in options.items()}, title
+    )
 
 
 def _net_section(image: Node, title: str) -> cfg.Section:

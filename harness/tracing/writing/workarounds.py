@@ -54,19 +54,19 @@ def _is_floored(net: Network, layer: Layer) -> bool:
     """Return whether the layer looks like the last of those that `_floor` makes."""
     channels = layer.shape[0]
     is_affine = layer.arrays == {"bias": (channels,), "kernel": (channels, 1, 1, 1)}
-    return is_affine and net.layers[layer.sources[0]].options.get("activation") == "relu"
+    return is_affine and net.layers[layer.input_indices[0]].options.get("activation") == "relu"
 
 
 def _is_padded(net: Network, layer: Layer) -> bool:
     """Return whether the layer looks like a pool that `_pad_beforehand` has changed."""
     is_unpadded = layer.kind == "maxpool" and layer["padding"] == 0
-    return is_unpadded and net.layers[layer.sources[0]].kind == "shortcut"
+    return is_unpadded and net.layers[layer.input_indices[0]].kind == "shortcut"
 
 
 def _floor(node: Node) -> None:
     """Turn swish(x) into swish(relu(x − floor) + floor), which no image can make overflow."""
     options = node.options | {"activation": "linear"}
-    raised = Node(node.kind, node.sources, node.shape, node.origin, options, node.params)
+    raised = Node(node.kind, node.inputs, node.shape, node.origin, options, node.params)
     if raised.params:
         raised.params = raised.params.lifted(-SWISH_FLOOR)
         raised.altered = node.altered
@@ -75,7 +75,7 @@ def _floor(node: Node) -> None:
     raised.options["activation"] = "relu"
     lowered = graph.affine(raised, node.origin, 1.0, SWISH_FLOOR)
     node.kind = lowered.kind
-    node.sources = lowered.sources
+    node.inputs = lowered.inputs
     node.params = lowered.params
     node.options = lowered.options | {"activation": "swish"}
     node.origin = replace(node.origin, name=FLOOR_NAME)
@@ -97,7 +97,7 @@ def _is_pool_at_risk(node: Node) -> bool:
 def _pad_beforehand(pool: Node) -> None:
     """Give the pool its padding as part of its input. Inside the map, only zeros are added."""
     origin = replace(pool.origin, name=PADDING_NAME)
-    pool.sources = [padded(pool.sources[0], origin, pool.options["padding"])]
+    pool.inputs = [padded(pool.inputs[0], origin, pool.options["padding"])]
     pool.options["padding"] = 0
 
 

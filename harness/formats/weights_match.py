@@ -26,7 +26,7 @@ _SIGNATURES = {
 }
 
 
-def impostor(file: WeightsFile) -> Difference | None:
+def not_weights_file(file: WeightsFile) -> Difference | None:
     """Say what the file is, if it is not darknet's weights at all."""
     if file.size >= file.header.size and file.header.plausible:
         return None
@@ -43,9 +43,9 @@ def _kind_of_file(file: WeightsFile) -> str:
     return f"only {file.size} bytes" if file.size < LONG_HEADER_BYTES else "no darknet header"
 
 
-def misfit(file: WeightsFile, net: Network) -> Difference | None:
+def weights_mismatch(file: WeightsFile, net: Network) -> Difference | None:
     """Return the likeliest reason why the file does not hold exactly the network's arrays."""
-    if problem := _wrong_header(file, net) or impostor(file):
+    if problem := _wrong_header(file, net) or not_weights_file(file):
         return problem
     if _surplus_bytes(file, net) == 0:
         return None
@@ -94,7 +94,7 @@ def _other_classes_or_channels(file: WeightsFile, net: Network) -> Difference | 
         fix = f"Set classes={classes} in each head, and the filters before it to match."
         if channels:
             fix += f" Or set channels={channels} in [net], which fits too."
-        return Difference(cause, net.heads[0].sources[0], message, fix)
+        return Difference(cause, net.heads[0].input_indices[0], message, fix)
     if channels:
         message = f"{sizes}. It would fit channels={channels}, not {net.shape[0]}."
         fix = f"Set channels={channels} in [net]."
@@ -132,7 +132,7 @@ def _classes_explaining(net: Network, surplus: int) -> int | None:
     """Return the number of classes at which the heads would take `surplus` more bytes."""
     bytes_per_class = 0
     for head in net.heads:
-        feeder = net.layers[head.sources[0]]
+        feeder = net.layers[head.input_indices[0]]
         if feeder.kind != "convolutional" or "mask" not in head.options:
             return None
         bytes_per_filter = FLOAT_BYTES * feeder.floats // feeder["filters"]
@@ -176,7 +176,7 @@ def unusable(file: WeightsFile, net: Network | None) -> Difference | None:
 
 def read_params(file: WeightsFile, net: Network, partial: bool = False) -> dict[int, Params]:
     """Return every layer's arrays, or with `partial` those of the layers before a clean cutoff."""
-    problem = misfit(file, net)
+    problem = weights_mismatch(file, net)
     if not problem or (partial and problem.cause == Cause.PARTIAL_FILE):
         problem = unusable(file, net)
     if problem:

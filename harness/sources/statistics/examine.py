@@ -1,8 +1,8 @@
 """Run every check of this package on a source, in order."""
 
 from harness.checkpoint.audit import State, audit, photograph_batch
-from harness.checkpoint.statistics import Bench
-from harness.formats.network import smaller
+from harness.checkpoint.statistics import AuditRun
+from harness.formats.network import at_small_size
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -10,28 +10,28 @@ from harness.sources.statistics.class_scores import misscored_heads
 from harness.sources.statistics.epsilon import assume_eps, check_eps
 from harness.sources.statistics.head_inputs import check_head_inputs, routes_into_heads
 from harness.sources.statistics.heads import misordered_heads
-from harness.sources.statistics.input_range import weigh_input_range
-from harness.sources.statistics.order import weigh_order
+from harness.sources.statistics.input_range import examine_input_range
+from harness.sources.statistics.order import examine_order
 from harness.sources.statistics.size_formula import misdecoded_sizes
 
 
-def weigh_statistics(source: Source, request: SourceRequest, lacking: Scaling) -> None:
+def examine_statistics(source: Source, request: SourceRequest, lacking: Scaling) -> None:
     """Check the order, the wiring, the input scaling, the epsilon and the heads.
 
     `lacking` is the part of the stated scaling that the layers do not hold yet.
     """
     assumed_eps = assume_eps(source, request)
     result = audit(source.net, source.params, request.images, lacking.apply)
-    weigh_order(source, request, result)
+    examine_order(source, request, result)
     if source.audit == State.WRONG:  # the statistics are not those of this network
         return
-    weigh_input_range(source, request, lacking)
-    check_eps(source, request, assumed_eps, result.bench, lacking)
-    weigh_heads(source, request, result.bench, lacking)
+    examine_input_range(source, request, lacking)
+    check_eps(source, request, assumed_eps, result.run, lacking)
+    examine_heads(source, request, result.run, lacking)
 
 
-def weigh_heads(
-    source: Source, request: SourceRequest, run: Bench | None, lacking: Scaling
+def examine_heads(
+    source: Source, request: SourceRequest, run: AuditRun | None, lacking: Scaling
 ) -> None:
     """Check what feeds the heads, and how their outputs are laid out and decoded.
 
@@ -53,6 +53,6 @@ def weigh_heads(
     source.differences += misdecoded_sizes(source.net, run, source.drafted)
 
 
-def _run_on_photographs(source: Source, lacking: Scaling) -> Bench:
-    net = smaller(source.net)
-    return Bench(net, source.params, lacking.apply(photograph_batch(net.shape)))
+def _run_on_photographs(source: Source, lacking: Scaling) -> AuditRun:
+    net = at_small_size(source.net)
+    return AuditRun(net, source.params, lacking.apply(photograph_batch(net.shape)))

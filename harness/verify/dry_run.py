@@ -12,14 +12,14 @@ from harness.verify.compare import TOLERANCE, layer_error
 from harness.verify.sides import CfgSide, side_of
 
 
-def rehearse(source: Source) -> None:
+def dry_run(source: Source) -> None:
     """Refuse a model whose outputs on one photograph are not those of its cfg.
 
     A trace misses what a model computes outside torch, in NumPy for example.
     """
     net = source.net
     x = torch.from_numpy(photograph(net.shape))
-    ends = {head.sources[0] for head in net.heads} or {layer.index for layer in net.outputs}
+    ends = {head.input_indices[0] for head in net.heads} or {layer.index for layer in net.outputs}
     if source.binding:  # the model has no tensor for a head that our own layers decode
         branches = branches_of(source.binding.ends)
         ends |= {index for index, node in source.binding.nodes.items() if node.tap in branches}
