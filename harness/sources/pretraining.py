@@ -10,7 +10,7 @@ from harness.errors import BadInput
 from harness.sources.records.recorded_scaling import PRETRAINING_RECORD, RecordedScaling
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.common_scalings import common_scalings, offer_scalings
+from harness.sources.statistics.common_scalings import offer_scalings
 from harness.sources.statistics.input_response import EarlyLayers
 
 # Misfits are those of `EarlyLayers.misfit`. They were measured at 64, 96 and 224 pixels, on timm's
@@ -27,7 +27,9 @@ def require_current_record(source: Source, record: RecordedScaling, file: str) -
     if record.attribute != PRETRAINING_RECORD:
         return
     recorded = Scaling(np.array(record.mean), np.array(record.std))
-    misfit, rivals = _misfits(source, recorded)
+    early = EarlyLayers(source, built_in=recorded)
+    misfit = early.misfit(recorded)
+    rivals = early.rivals_of(recorded)
     better = [name for name, other in rivals.items() if _CLEARLY * other < misfit]
     if better:
         reason = "the first batch norm fits another scaling clearly better"
@@ -41,30 +43,6 @@ def require_current_record(source: Source, record: RecordedScaling, file: str) -
             "that it kept the scaling"
         )
         raise BadInput(_question(file, record, reason, close))
-
-
-def _misfits(source: Source, recorded: Scaling) -> tuple[float, dict[str, float]]:
-    """The misfit of the recorded scaling, and by name those of the other usual ones, best first.
-
-    Without a batch norm they are all infinite.
-    """
-    early = EarlyLayers(source)
-
-    def misfit(scaling: Scaling) -> float:
-        found = early.misfit(_in_place_of(recorded, scaling))
-        return np.inf if found is None else found
-
-    rivals = {}
-    for name, usual in common_scalings(source.net.shape[0]).items():
-        if not np.allclose([usual.mean, usual.std], [recorded.mean, recorded.std]):
-            rivals[name] = misfit(usual)
-    return misfit(recorded), dict(sorted(rivals.items(), key=lambda entry: entry[1]))
-
-
-def _in_place_of(applied: Scaling, wanted: Scaling) -> Scaling:
-    """The scaling that gives `wanted` when `applied` follows it."""
-    std = wanted.std / applied.std
-    return Scaling(wanted.mean - applied.mean * std, std)
 
 
 def _has_other_classes(source: Source, record: RecordedScaling) -> bool:

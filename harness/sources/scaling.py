@@ -30,6 +30,11 @@ class Scaling:
             raise BadInput(f"Expected no 0 in --std, found {request.std}.")
         return cls(mean, std)
 
+    @classmethod
+    def plain(cls, channels: int) -> Self:
+        """Return the scaling that changes nothing."""
+        return cls(np.zeros(channels), np.ones(channels))
+
     @property
     def rescales(self) -> bool:
         return bool(self.mean.any() or (self.std != 1).any())
@@ -37,6 +42,14 @@ class Scaling:
     def apply(self, images: np.ndarray) -> np.ndarray:
         scaled = (images - self.mean[:, None, None]) / self.std[:, None, None]
         return scaled.astype(np.float32)
+
+    def before(self, applied: "Scaling") -> "Scaling":
+        """Return the scaling that gives this one when `applied` follows it."""
+        std = self.std / applied.std
+        return Scaling(self.mean - applied.mean * std, std)
+
+    def is_close_to(self, other: "Scaling") -> bool:
+        return np.allclose([self.mean, self.std], [other.mean, other.std])
 
     def as_layer(self) -> Params:
         """Return the arrays of a depthwise 1×1 convolution that applies this scaling."""
@@ -61,7 +74,7 @@ def missing_scaling(source: Source, request: SourceRequest) -> Scaling:
     channels = source.net.shape[0]
     stated = Scaling.stated(request, channels)  # which also refuses bad values
     if source.binding or fills_first_layer(source.net, request):  # a traced graph includes it
-        return Scaling.stated(SourceRequest(), channels)
+        return Scaling.plain(channels)
     return stated
 
 

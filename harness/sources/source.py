@@ -60,6 +60,11 @@ class Source:
         return whole_modules(self.binding.model.module) if self.binding else []
 
     @property
+    def unfused_params(self) -> dict[int, Params]:
+        """The layers' tensors, with those of the module's batch norms that the cfg lacks."""
+        return self.params | (self.binding.unfused if self.binding else {})
+
+    @property
     def has_own_boxes(self) -> bool:
         """Whether the user's module decodes boxes, which then show how it reads its heads."""
         return bool(self.binding and self.binding.decoder)

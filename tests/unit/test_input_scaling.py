@@ -1,9 +1,11 @@
 """Input scaling: the first batch norm's evidence, and --mean, --std and --bgr without a model."""
 
+import copy
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -22,7 +24,7 @@ from harness.sources.request import SourceRequest
 from harness.sources.weights import from_weights
 from tests.support import classifiers
 from tests.support.classifiers import IMAGENET
-from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, sample, saved, state
+from tests.support.common import CFG, CHECKPOINT, cfg_file, converted, pasted, sample, saved, state
 from tests.support.retrained import (
     assert_computes,
     fused,
@@ -55,8 +57,7 @@ def write(checkpoint, cfg=CFG, **options):
 
 def first_advice(refusal):
     advice = re.search(r"would fit: (.*?) \(", str(refusal.value))[1]
-    options = re.findall(r"--(\w+) (\S+)", advice)
-    return {name: tuple(map(float, values.split(","))) for name, values in options}
+    return {name: tuple(np.atleast_1d(values)) for name, values in pasted(advice).items()}
 
 
 @pytest.fixture
@@ -189,7 +190,7 @@ def test_kernels_that_hide_the_colour_raise_no_alarm(here, kernel):
 
 @pytest.mark.parametrize("options", [{"mean": (1, 2)}, {"std": (0,)}, {"mean": (float("nan"),)}])
 def test_unusable_numbers_are_refused(here, options):
-    with pytest.raises(BadInput, match=r"Expected .* in --(mean|std), found"):
+    with pytest.raises(BadInput, match=r"Expected .* in `(mean|std)`, found"):
         converted(**options)
 
 
@@ -289,3 +290,85 @@ def test_a_record_counts_unless_the_batch_norm_shows_that_it_is_outdated(here):
         converted(None, model=model)
     model.transforms.transforms = [SimpleNamespace(**IMAGENET)]
     assert converted(None, model=model) == converted()
+
+
+class FrozenNorm(nn.Module):
+    """A batch norm as a product and a sum, which is how detection libraries freeze one."""
+
+    def __init__(self, norm):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, getattr(norm, name).detach().clone())
+
+    def forward(self, x):
+        gain = self.weight / (self.running_var + 1e-5).sqrt()
+        offset = self.bias - self.running_mean * gain
+        return x * gain[:, None, None] + offset[:, None, None]
+
+
+def trained_on_imagenets_scale(*first_layers):
+    torch.manual_seed(0)
+    layers = [make() for make in first_layers]
+    model = nn.Sequential(*layers, nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 3))
+    return recalibrated(model, preprocessed(photos((3, 96, 96)), **IMAGENET))
+
+
+def exported(model, **options):
+    return harness.export(model=model, size=(96, 96), output="out", validate=False, **options)
+
+
+def assert_gives_the_models_output(model, **scaling):
+    images = photos((3, 96, 96), 2)
+    with torch.no_grad():
+        found = harness.load("out.cfg", "out.weights")(images)
+        torch.testing.assert_close(found, model(preprocessed(images, **scaling)), rtol=0, atol=1e-4)
+
+
+def test_a_frozen_batch_norm_still_shows_a_forgotten_mean(here):
+    model = trained_on_imagenets_scale(lambda: nn.Conv2d(3, 16, 3))
+    model[1] = FrozenNorm(model[1])
+    with pytest.raises(BadInput, match="no image gives with darknet's"):
+        exported(model)
+    exported(model, **IMAGENET)
+    assert_gives_the_models_output(model, **IMAGENET)
+
+
+def test_a_cfg_without_batch_norms_does_not_hide_the_models_own(here):
+    model = trained_on_imagenets_scale(lambda: nn.Conv2d(3, 16, 3))
+    exported(fused(copy.deepcopy(model)), std=1)
+    with pytest.raises(BadInput, match="no image gives with darknet's"):
+        harness.convert(model, cfg="out.cfg", output="out.weights")
+    harness.convert(model, cfg="out.cfg", output="out.weights", **IMAGENET)
+    assert_gives_the_models_output(model, **IMAGENET)
+
+
+LATE_NORMS = {
+    "reflecting border": [lambda: nn.Conv2d(3, 16, 3, padding=1, padding_mode="reflect")],
+    "second layer": [lambda: nn.Conv2d(3, 16, 3), nn.ReLU, lambda: nn.Conv2d(16, 16, 3)],
+}
+
+
+@pytest.mark.parametrize("first_layers", LATE_NORMS.values(), ids=LATE_NORMS)
+@pytest.mark.parametrize("wrong", [{}, {"std": 1 / 255}, {"mean": 0.5}], ids=str)
+def test_a_later_batch_norm_counts_against_any_scaling(here, first_layers, wrong):
+    model = trained_on_imagenets_scale(*first_layers)
+    with pytest.raises(BadInput, match=r"much better with other input.*ImageNet's mean"):
+        exported(model, **wrong)
+    exported(model, **IMAGENET)
+    assert_gives_the_models_output(model, **IMAGENET)
+
+
+def test_a_later_batch_norm_counts_against_a_checkpoints_stated_scaling(here):
+    model = trained_on_imagenets_scale(*LATE_NORMS["second layer"])
+    exported(model, trust_cfg=True)
+    options = {"cfg": "out.cfg", "output": "out.weights"}
+    with pytest.raises(BadInput, match=r"much better with other input.*ImageNet's mean"):
+        harness.convert(saved(model.state_dict()), **options, std=1 / 255)
+    harness.convert(saved(model.state_dict()), **options, **IMAGENET)
+    assert_gives_the_models_output(model, **IMAGENET)
+
+
+def test_a_normalised_model_is_not_taken_for_one_of_blank_images_in_bytes(here):
+    model = trained_on_imagenets_scale(lambda: nn.Conv2d(3, 16, 3))
+    with pytest.raises(BadInput, match=r"would be blank.*ImageNet's mean"):
+        exported(model, std=1 / 255)

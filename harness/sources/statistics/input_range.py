@@ -16,13 +16,12 @@ from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.common_scalings import (
     BYTE_STD,
-    IMAGENET,
     comma_separated,
     common_scalings,
     offer_scalings,
     scaling_options,
 )
-from harness.sources.statistics.input_response import EarlyLayers
+from harness.sources.statistics.input_signs import later_objection, sign_of_other_input
 
 # The kernels move on while the statistics are gathered, so the estimates are a little off.
 COLOUR_SLACK = 0.01  # on a mean colour in 0..1
@@ -37,9 +36,6 @@ PHOTOGRAPH_MIN_DEVIATION = 0.2  # and their usual floor for the deviation
 ORDINARY_BRIGHTNESS = (0.15, 0.65)  # the range of the mean, for ordinary images in 0..1
 NARROW_STD = 1 / 3  # a --std below this spreads ordinary images well beyond 0..1
 
-# Without a first batch norm, a later one has to misfit by this much, as `EarlyLayers` measures it.
-CLEAR_MISFIT = 1.0
-BETTER_SHARE = 0.5  # and another scaling may leave at most this share of that
 _SHOWN_DIGITS = 2  # of an estimate
 
 
@@ -54,9 +50,12 @@ def examine_input_range(
     if any(found.cause == Cause.NORMALISATION for found in source.differences):
         return  # the cfg lacks the model's own normalisation, so its layers tell nothing
     stated = Scaling.stated(request, source.net.shape[0])
-    estimates = [_before(lacking, fed) for fed in training_inputs(source.net, source.params)]
+    fed_inputs = training_inputs(source.net, source.unfused_params)
+    estimates = [_before(lacking, fed) for fed in fed_inputs]
     objection = _against_record(source, stated, estimates)
     objection = objection or _against_statistics(source, stated, estimates, may_ask)
+    if stated.rescales and not (objection or estimates):
+        objection = later_objection(source, stated, lacking)
     if objection and not request.trust_cfg:
         source.differences.append(objection)
         return
@@ -68,7 +67,7 @@ def examine_input_range(
         doubt = "though the first batch norm suggests the other colour order"
         if request.bgr is None:
             question = _colour_order_question(source, estimates[0])
-    elif not (estimates or states_scaling) and (sign := _sign_without_first_norm(source, stated)):
+    elif not (estimates or states_scaling) and (sign := sign_of_other_input(source, stated)):
         doubt = "though the first layers suggest another"
         question = f"{sign} If it was trained on plain 0..1, pass --std 1."
     if question and may_ask and not request.trust_cfg:
@@ -119,6 +118,9 @@ def _against_statistics(
     elif stated.std.max() < NARROW_STD and _looks_unscaled(fed):
         message = f"{found}. That is plain 0..1, and not what these --mean and --std give."
         fix = "Leave them out."
+    elif np.allclose(stated.std, BYTE_STD) and estimates[0].min_deviation < BLANK_DEVIATION:
+        message = f"{found}. In 0..255, such images would be blank."
+        fix = f"Pass what the training code did to an image in 0..1. {_offer_possible(fed)}"
     else:
         return None
     fix += " If the statistics mislead, --trust-cfg overrides them."
@@ -181,46 +183,6 @@ def _colour_order_question(source: Source, images: TrainingInput) -> str:
         "If the training code read BGR, as OpenCV does, pass --bgr. If its images really were "
         "bluish, pass --rgb."
     )
-
-
-def _sign_without_first_norm(source: Source, plain: Scaling) -> str | None:
-    """Describe what speaks against plain 0..1 in a network whose first layer has no batch norm."""
-    if _is_torchvision_without_norms(source):
-        return (
-            "The model is torchvision's, whose weights are trained on normalised images, and no "
-            "batch norm shows its input. Pass what the training code did: "
-            f"{offer_scalings([IMAGENET])}."
-        )
-    early = EarlyLayers(source)
-    if sign := early.faint_response(plain):
-        return f"{sign}, as in a model for 0..255. For that, pass --std {BYTE_STD}."
-    if better := _better_scalings(early, plain, source.net.shape[0]):
-        return (
-            f"{source.net.file}: the first batch norm fits photographs much better with other "
-            f"input than 0..1. Pass what the training code did: {offer_scalings(better)}."
-        )
-    return None
-
-
-def _better_scalings(early: EarlyLayers, plain: Scaling, channels: int) -> list[str]:
-    """Return the common scalings that an early batch norm matches far better, the best first."""
-    plain_misfit = early.misfit(plain)
-    if plain_misfit is None or plain_misfit < CLEAR_MISFIT:
-        return []
-    scalings = common_scalings(channels)
-    misfits = {name: early.misfit(scaling) or 0.0 for name, scaling in scalings.items()}
-    better = [name for name in misfits if misfits[name] < BETTER_SHARE * plain_misfit]
-    return sorted(better, key=misfits.__getitem__)
-
-
-def _is_torchvision_without_norms(source: Source) -> bool:
-    """Say whether it is a model such as AlexNet or VGG, for RGB and with no scaling of its own."""
-    libraries = {type(module).__module__.partition(".")[0] for module in source.whole_modules}
-    has_norms = any(params.normalised for params in source.params.values())
-    # A first layer without keys is one that we made from the model's own arithmetic.
-    scales_itself = not source.params[source.net.weighted[0].index].keys
-    is_rgb = source.net.shape[0] == len(PHOTOGRAPH_COLOUR)
-    return "torchvision" in libraries and is_rgb and not has_norms and not scales_itself
 
 
 def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: str | None) -> None:

@@ -15,26 +15,43 @@ from harness.formats.network import at_small_size
 from harness.reference.module import Darknet
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
+from harness.sources.statistics.common_scalings import common_scalings
 
 MAX_BYTE = 255
 # A layer's response is its output's deviation as a share of its biases. Photographs give a network
 # for 0..1 at least a few tenths, and one for 0..255 gets 255 times less. This lies in between.
 FAINT_RESPONSE = 1 / 30
-EARLY_LAYERS = 12  # further on, the biases have drowned the image's scale
+# Further on than these, the biases have drowned the image's scale. The second count is for a model
+# whose first layers needed many helper layers, as a reflecting border does.
+EARLY_LAYERS = 12
+EARLY_OWN_LAYERS = 4
 
 
 class EarlyLayers:
-    """Runs a network's first layers on the photographs, under any scaling."""
+    """Runs a network's first layers on the photographs, under any scaling.
 
-    def __init__(self, source: Source) -> None:
+    `built_in` is the scaling that the layers apply themselves. Any other is tried in its place.
+    """
+
+    def __init__(self, source: Source, built_in: Scaling) -> None:
         net = at_small_size(source.net)
-        self.params = source.params
+        self.params = source.unfused_params
+        self.built_in = built_in
         self.photographs = photograph_batch(net.shape)
-        self.blocks = Darknet(net, source.params).blocks[:EARLY_LAYERS]
+        self.blocks = Darknet(net, self.params).blocks[: _early_count(source)]
+
+    def rivals_of(self, scaling: Scaling) -> dict[str, float]:
+        """Return the misfits of the other common scalings by name, the best first."""
+        misfits = {
+            name: self.misfit(common)
+            for name, common in common_scalings(len(scaling.std)).items()
+            if not common.is_close_to(scaling)
+        }
+        return dict(sorted(misfits.items(), key=lambda entry: entry[1]))
 
     @torch.no_grad()
-    def misfit(self, scaling: Scaling) -> float | None:
-        """Return the median error of the first trained batch norm, or None if there is none.
+    def misfit(self, scaling: Scaling) -> float:
+        """Return the median error of the first trained batch norm, or infinity if there is none.
 
         Unlike in the audit, a spread that all filters share counts, since it shows the scale.
         """
@@ -49,7 +66,7 @@ class EarlyLayers:
             shift = (channel_means(output) - params.arrays["mean"])[live] / deviation
             spread = np.log(output.std((0, 2, 3)).numpy()[live] / deviation + TINY)
             return float(np.median(shift_errors(shift) + np.abs(spread)))
-        return None
+        return np.inf
 
     @torch.no_grad()
     def faint_response(self, scaling: Scaling) -> str | None:
@@ -72,8 +89,15 @@ class EarlyLayers:
 
     def _linear_outputs(self, scaling: Scaling) -> Iterator[tuple[Layer, Tensor]]:
         """Yield each layer with its output before its batch norm and its activation."""
-        outputs = {IMAGE: torch.from_numpy(scaling.apply(self.photographs))}
+        images = scaling.before(self.built_in).apply(self.photographs)
+        outputs = {IMAGE: torch.from_numpy(images)}
         for block in self.blocks:
             inputs = [outputs[index] for index in block.layer.input_indices]
             yield block.layer, block.linear(*inputs)
             outputs[block.layer.index] = block(*inputs)
+
+
+def _early_count(source: Source) -> int:
+    """Return how many layers, from the first on, still show the image's scale."""
+    own = sorted(index for index, params in source.params.items() if params.keys)
+    return max([EARLY_LAYERS, *(index + 1 for index in own[:EARLY_OWN_LAYERS])])

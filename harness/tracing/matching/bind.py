@@ -39,6 +39,7 @@ class Binding:
     model: Model
     nodes: dict[int, Node]  # by layer
     params: dict[int, Params] = field(default_factory=dict)
+    unfused: dict[int, Params] = field(default_factory=dict)  # where the cfg lacks the batch norm
     orders: dict[int, Order] = field(default_factory=dict)  # of each layer's output
     inputs: dict[int, Order] = field(default_factory=dict)  # of each layer's input
     differences: list[Difference] = field(default_factory=list)
@@ -188,6 +189,8 @@ def _concatenated_order(node: Node, positions: list[int], input_orders: list[Ord
 def _add_params(binding: Binding, layer: Layer, node: Node, order: Order) -> Order:
     """Note the layer's arrays, permuted for an input in this order. Return its output's order."""
     params = _params_for_layer(node, layer)
+    if order is None and node.params and node.params.normalised and not params.normalised:
+        binding.unfused[layer.index] = node.params
     output_order = None
     if order is not None:
         groups = layer.options.get("groups")

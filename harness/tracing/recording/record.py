@@ -75,6 +75,7 @@ class Trace:
     ops: list[Op]
     returned: list[Value | None]  # None for a tensor that no traced operation made
     keys: dict[int, str]  # each tensor's key in the state dict, by its address
+    norms: dict[str, Any]  # the modules that hold running statistics, by their path
 
     @property
     def outputs(self) -> list[Value]:
@@ -103,7 +104,8 @@ def trace(model: Model, shape: Shape) -> Trace:
         raise BadInput("The model computes nothing from its input. Check the factory.")
     returned = [output if isinstance(output, Value) else None for output in outputs]
     traced_image = recorder.ops[0].inputs[0]
-    return Trace(traced_image, recorder.ops, returned, _keys_by_address(model.module))
+    keys = _keys_by_address(model.module)
+    return Trace(traced_image, recorder.ops, returned, keys, _norms_by_path(model.module))
 
 
 def run(model: Model, x: Tensor, visit: Visitor, skipped: Iterable[Op] = ()) -> list[Tensor]:
@@ -134,6 +136,15 @@ def _keys_by_address(module: nn.Module) -> dict[int, str]:
         if isinstance(tensor, Tensor):
             keys.setdefault(tensor.data_ptr(), key)
     return keys
+
+
+def _norms_by_path(module: nn.Module) -> dict[str, Any]:
+    return {
+        path: part
+        for path, part in module.named_modules()
+        if isinstance(getattr(part, "running_mean", None), Tensor)
+        and isinstance(getattr(part, "running_var", None), Tensor)
+    }
 
 
 def _watch(model: Model, image: Tensor, recorder: "_Recorder") -> list[Tensor]:

@@ -25,6 +25,7 @@ class Context:
 
     def __init__(self, trace: Trace, literal: bool) -> None:
         self.literal = literal  # as for `lower`
+        self.norms = trace.norms
         self._keys = trace.keys
         self._shared: set[Node] = set()  # those with several readers
         image = Node("image", [], as_shape(trace.image.shape), trace.image.op)

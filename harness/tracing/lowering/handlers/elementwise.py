@@ -1,14 +1,18 @@
 """Activations, arithmetic with constants, and sums and products of two maps."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
+from harness.formats.params import Params
 from harness.tracing.lowering import folding, graph, idioms
 from harness.tracing.lowering.graph import Node
 from harness.tracing.lowering.handlers.context import Context
 from harness.tracing.recording.record import Op, Value
+
+_FROZEN_EPS = 1e-5  # for a frozen batch norm that does not say. Any value gives the same function
 
 
 def activation(context: Context, op: Op, result: Value) -> Node | None:
@@ -46,12 +50,32 @@ def _with_constant(context: Context, op: Op, result: Value) -> Node | None:
         return None
     gain, offset = gain_and_offset
     if context.extendable(operand) and input_node.params:
+        if op.module in context.norms:
+            _keep_statistics(context, input_node, context.norms[op.module])
         folding.rescale(input_node, gain, offset)
         return input_node
     changes_nothing = (gain == 1).all() and not offset.any()  # RepConv adds a plain 0
     if changes_nothing and not context.literal:
         return input_node
     return graph.affine(input_node, op, gain, offset)
+
+
+def _keep_statistics(context: Context, node: Node, frozen_norm: Any) -> None:
+    """Give the node a batch norm that has a frozen one's statistics, and changes nothing yet.
+
+    A frozen batch norm is written as a product and a sum. Folded into the kernel, they would lose
+    the statistics, which are the evidence of how the training images were scaled.
+    """
+    weights = node.params
+    assert weights
+    norm = context.params(mean=frozen_norm.running_mean, variance=frozen_norm.running_var)
+    mean = norm.arrays["mean"]
+    variance = norm.arrays["variance"]
+    if weights.normalised or node.altered or not mean.shape == variance.shape == node.shape[:1]:
+        return
+    eps = getattr(frozen_norm, "eps", 0) or _FROZEN_EPS
+    undoing = {"gamma": np.sqrt(variance + np.float32(eps)), "beta": mean}
+    node.params = Params(weights.arrays | norm.arrays | undoing, eps, weights.keys | norm.keys)
 
 
 def _gain_and_offset(op: Op, channels: int) -> tuple[np.ndarray, np.ndarray] | None:
