@@ -30,8 +30,8 @@ def details(result: Evaluation) -> list[Row]:
         theirs = dict(method_rows(result.against.method))
         differing = [value for key, value in theirs.items() if key == "File" or value != own[key]]
         rows.append(("Against", "; ".join(differing)))
-        change = f"{result.map50 - result.against.map50:+.4f} and "
-        change += f"{result.map - result.against.map:+.4f}"
+        change = f"{result.map50 - result.against.map50:+z.4f} and "
+        change += f"{result.map - result.against.map:+z.4f}"
         rows.append(("Change", f"{change}; a drop beyond {result.margin:g} fails"))
     data = f"{result.images} images, with {result.boxes} boxes in {len(result.classes)} classes"
     return [*rows, ("Labels", data), ("Protocol", result.protocol)]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -80,6 +81,12 @@ def test_a_drop_against_the_baseline_fails_and_a_rise_does_not(weights, files):
     assert report["differences"][0]["path"] in done.stdout
     assert harness.evaluate(weights, against=weights, against_cfg=wrong, images=files)
     assert harness.evaluate(weights, cfg=wrong, against=weights, images=files, margin=0.99)
+
+
+def test_a_drop_that_rounds_to_zero_has_no_minus(weights, files):
+    result = harness.evaluate(weights, against=weights, images=files)
+    slightly_worse = replace(result, map50=result.map50 - 1e-6, map=result.map - 1e-6)
+    assert "+0.0000 and +0.0000" in scores.text(slightly_worse)
 
 
 def test_a_stopped_run_leaves_no_older_pass(weights, files):
