@@ -38,7 +38,7 @@ def set_channels(
     seed: int,
 ) -> tuple[Network, Weights]:
     """Return the cfg and the weights for `count` input channels. See `rules.adapt_kernel`."""
-    first_layers = _first_convolutions(net)
+    first_layers = first_convolutions(net)
     changed = dict(params)
     for layer in first_layers:
         layer.require(layer.index in params, "", "the source has no weights for this first layer.")
@@ -50,7 +50,7 @@ def set_channels(
     return _edited(net, changes, first_layers), changed
 
 
-def _first_convolutions(net: Network) -> list[Layer]:
+def first_convolutions(net: Network) -> list[Layer]:
     """Return the convolutions that read the image. Refuses what needs its channels before them."""
     found = []
     todo = list(net.readers[IMAGE])
@@ -98,6 +98,13 @@ def set_classes(
             changed[index] = replace(old, arrays=arrays)
     touched = [net.layers[index] for index in filters_by_layer]
     return _edited(net, changes, touched), changed
+
+
+def class_layers(net: Network) -> set[int]:
+    """Return the indices of the layers whose filters give the class scores."""
+    if net.heads:
+        return {head.input_indices[0] for head in net.heads}
+    return {layer.index for layer in net.weighted[-1:]}
 
 
 def require_changeable_head(net: Network, head: Layer, follows_plain_convolution: bool) -> None:

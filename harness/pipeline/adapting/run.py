@@ -31,6 +31,7 @@ from harness.pipeline.adapting.layers import (
 )
 from harness.pipeline.adapting.reading import StoredModel, old_names, read_model
 from harness.pipeline.adapting.request import AdaptRequest
+from harness.pipeline.adapting.rest import with_rest
 from harness.surgery import network
 
 _SMALL_VARIANCE = 1e-3  # above it, the forks' batch norms agree to half a percent
@@ -104,9 +105,10 @@ def _with_layers(model: StoredModel, request: AdaptRequest) -> StoredModel:
         require_same_shapes(model.net, into, moved)
         model = replace(model, net=into, params=moved, names=[])
     params = chosen_layers(model.net, model.params, request.layers, request.cutoff)
-    if request.rest:
-        params = read_model(request.rest, model.net, request.for_training).params | params
-    return replace(model, params=params)
+    model = replace(model, params=params)
+    if not request.rest:
+        return model
+    return with_rest(model, read_model(request.rest, model.net, request.for_training), request)
 
 
 def _trainable(model: StoredModel) -> StoredModel:
