@@ -57,6 +57,7 @@ def save(
     verbatim: bool = False,
     for_training: bool = False,
     trust_cfg: bool = False,
+    bgr: bool | None = None,
 ) -> Saved:
     """Write a module from `load` as `output`.weights, .cfg and, if it knows them, .names.
 
@@ -69,12 +70,13 @@ def save(
         verbatim: Copy the tensors untouched, whatever darknet's batch norm makes of them.
         for_training: Write files that darknet can train.
         trust_cfg: Write it even if its first batch norm shows other input than RGB in 0..1.
+        bgr: Whether training went on with BGR. The files take RGB either way.
 
     Returns:
         The paths of the files.
 
     Raises:
         BadInput: The module is not from `load`, has diverged, or no longer computes what its cfg
-            describes.
+            describes, or its training seems to have gone on with other input.
     """
-    return save_module(model, output, verbatim, for_training, trust_cfg)
+    return save_module(model, output, verbatim, for_training, trust_cfg, bgr)

@@ -10,9 +10,10 @@ from harness.facts import Basis
 from harness.files import StrPath
 from harness.formats.names import find_names
 from harness.formats.network import Network
-from harness.formats.params import Params, initial, scaled_back
+from harness.formats.params import Params, flaw, initial, scaled_back
 from harness.formats.training import helper_layers
 from harness.pipeline.adapting.layers import MOST_LISTED
+from harness.pipeline.input_evidence import input_evidence
 from harness.reference.module import Darknet
 
 
@@ -39,6 +40,8 @@ def as_module(
         module.layers[index].requires_grad_(False)
     module.names = _class_names(net, names)
     module.files = [Path(path).absolute() for path in (net.file, weights) if path]
+    if params and not any(map(flaw, complete.values())):
+        module.came_with_input_doubt = bool(input_evidence(net, complete).questions)
     return module
 
 

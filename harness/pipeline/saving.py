@@ -16,16 +16,17 @@ from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.formats.training import helper_layers, with_training_cfg
 from harness.formats.weights import write_weights
+from harness.pipeline.input_evidence import input_evidence
 from harness.reference.module import Darknet
 from harness.reference.read_back import USE_EXPORT, current_params, matching_network
 from harness.sources.request import SourceRequest
-from harness.sources.scaling import Scaling
+from harness.sources.scaling import fold_colour_order
 from harness.sources.source import Source
-from harness.sources.statistics.input_range import examine_input_range
 from harness.tracing.recording.model import Model, open_module
 from harness.tracing.recording.record import run
 from harness.verify.kernel_scale import at_training_scale
 
+_COLOURS = 3
 _ROUNDING = 1e-4  # of an output's largest value. Both sides run the same code on the same arrays
 
 
@@ -47,7 +48,12 @@ class Saved:
 
 
 def save_module(
-    model: nn.Module, output: StrPath, verbatim: bool, for_training: bool, trust_cfg: bool
+    model: nn.Module,
+    output: StrPath,
+    verbatim: bool,
+    for_training: bool,
+    trust_cfg: bool,
+    bgr: bool | None,
 ) -> Saved:
     """Do the work of `harness.save`, which documents the arguments."""
     cfg, weights, names = with_suffixes(output, ".cfg", ".weights", ".names")
@@ -59,8 +65,10 @@ def save_module(
     params = current_params(module, net)
     _require_usable_values(net, params)
     _require_same_function(module, Darknet(net, params))
+    if bgr:
+        params = _for_rgb(net, params)
     if not trust_cfg:
-        _require_darknets_input(net, params)
+        _require_darknets_input(net, params, bgr, may_ask=not module.came_with_input_doubt)
     labels = _class_names(module, net)
     names_file = names if labels else None
 
@@ -97,16 +105,38 @@ def _class_names(module: Darknet, net: Network) -> list[str]:
     return labels
 
 
-def _require_darknets_input(net: Network, params: dict[int, Params]) -> None:
-    """Refuse a module whose training went on with a normalisation, which the cfg lacks."""
-    source = Source(net, params)
-    plain = SourceRequest()
-    examine_input_range(source, plain, Scaling.stated(plain, net.shape[0]), may_ask=False)
-    if source.differences:
+def _for_rgb(net: Network, params: dict[int, Params]) -> dict[int, Params]:
+    """Return the arrays that compute on RGB what these compute on BGR."""
+    if net.shape[0] != _COLOURS:
+        raise BadInput(f"Leave out --bgr: expected {_COLOURS} channels, found {net.shape[0]}.")
+    source = Source(net, dict(params))
+    try:
+        fold_colour_order(source, SourceRequest(bgr=True))
+    except BadInput as error:
         raise BadInput(
-            f"{source.differences[0].message} Use harness.export with mean= and std=, which adds a "
-            "layer for them. If it was trained on plain 0..1, pass trust_cfg=True."
-        )
+            f"{net.layers[0].place()}: another colour order cannot be folded into this layer. "
+            "Pass --bgr to harness.export, which makes a new cfg."
+        ) from error
+    return source.params
+
+
+def _require_darknets_input(
+    net: Network, params: dict[int, Params], bgr: bool | None, may_ask: bool
+) -> None:
+    """Refuse a module whose training went on with other input than darknet's RGB in 0..1."""
+    evidence = input_evidence(net, params, bgr)
+    use_export = (
+        "Use harness.export with mean= and std=, which adds a layer for them. If it was trained on "
+        "plain 0..1, pass trust_cfg=True."
+    )
+    if evidence.differences:
+        raise BadInput(f"{evidence.differences[0].message} {use_export}")
+    if not (evidence.questions and may_ask):
+        return
+    is_about_colour_order = not input_evidence(net, params, bgr=False).questions
+    if is_about_colour_order:
+        raise BadInput(evidence.questions[0])
+    raise BadInput(f"{net.file}: the first layers now suggest other input than 0..1. {use_export}")
 
 
 def _require_same_function(module: Darknet, rebuilt: Darknet) -> None:

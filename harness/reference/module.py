@@ -134,6 +134,8 @@ class Darknet(nn.Module):
         self.net = net
         self.names: list[str] = []
         self.files: list[Path] = []
+        # Whether the files already suggested other input, which `save` then does not ask about.
+        self.came_with_input_doubt = False
         self.layers = nn.ModuleList()
         for layer in net.layers:
             owner = layer.options.get("owner", layer.index)

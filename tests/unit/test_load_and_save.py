@@ -11,6 +11,7 @@ import harness
 from harness import BadInput
 from harness.formats.network import read_network
 from tests.support.common import CFG, NAMES, converted, sample
+from tests.support.retrained import assert_computes, trained_for
 from tests.support.seeded import photos
 
 X = photos((3, 192, 192), 1)
@@ -100,3 +101,21 @@ def test_save_destroys_nothing(loaded):
     with pytest.raises(BadInput, match=r"from harness\.load"):
         harness.save(sample(), "other")
     assert sorted(path.name for path in Path().iterdir()) == ["mine.cfg", "out.weights"]
+
+
+def test_training_that_went_on_with_bgr_is_asked_about(here, golden):
+    original = harness.load(golden.cfg, golden.weights)
+    trained = trained_for(original, bgr=True)
+    with pytest.raises(BadInput, match=r"pass bgr=True.*pass bgr=False"):
+        harness.save(trained, "mine")
+    assert not list(Path().glob("mine*"))
+    harness.save(trained, "out", bgr=True)
+    assert_computes(original, "out.cfg", bgr=True)
+
+
+def test_a_model_that_was_bluish_when_it_was_loaded_is_saved(here, golden):
+    trained = trained_for(harness.load(golden.cfg, golden.weights), bgr=True)
+    bluish = harness.save(trained, "bluish", bgr=False)
+    module = harness.load(bluish.cfg, bluish.weights)
+    bluish.weights.unlink()
+    assert harness.save(copy.deepcopy(module), "mine").weights.exists()
