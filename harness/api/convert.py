@@ -68,7 +68,7 @@ def convert(
             file.
         template: On the way back, a checkpoint whose key names and other entries are kept, or a
             module in place of `model`.
-        names: The names file that will be deployed.
+        names: The names file that will be deployed. On the way back, it replaces the template's.
         mapping: A JSON file that places the checkpoint's modules in layers.
         model: Your module, a function that returns it, or "MODULE:FACTORY(ARGUMENTS)".
         code: In place of `model`, the folder of the code that a pickled model was trained with.
@@ -165,9 +165,9 @@ def convert(
     )
     inputs = [source, cfg, checkpoint, mapping, names]
     if weights:
-        inapplicable("a checkpoint is written without them", names=names)
         guard([checkpoint_output(output)], inputs)
-        return to_checkpoint(weights, read_network(cfg), output, reference, verbatim, for_training)
+        net = read_network(cfg)
+        return to_checkpoint(weights, net, output, reference, verbatim, for_training, names)
     inapplicable("it is for the way back from .weights", template=template)
     guard([weights_output(output)], inputs)
     request = Request(

@@ -96,6 +96,15 @@ def name_list(names: object) -> list[str]:
     return [" ".join(name.split()) for name in names]
 
 
+def in_form_of(old: object, names: list[str]) -> list[str] | dict[int, str] | dict[str, int]:
+    """Return the names as a list, or as a dictionary in the direction that `old` has."""
+    if not isinstance(old, dict):
+        return list(names)
+    if any(type(number) is int for number in old.values()):
+        return {name: number for number, name in enumerate(names)}
+    return dict(enumerate(names))
+
+
 def is_bookkeeping(key: str) -> bool:
     """Say whether the key is a counter that PyTorch or a profiler keeps, and not a weight."""
     return bool(_BOOKKEEPING.fullmatch(key))
@@ -152,6 +161,11 @@ def load_checkpoint(path: StrPath, entry: str | None = None) -> Checkpoint:
 def tensors_by_path(root: object) -> dict[str, Tensor]:
     """Return the tensors of every entry."""
     return {item.path: item.value for item in _walk(root) if isinstance(item.value, Tensor)}
+
+
+def modules_by_path(root: object) -> dict[str, StandIn]:
+    """Return the pickled modules of every entry."""
+    return {item.path: item.value for item in _walk(root) if isinstance(item.value, StandIn)}
 
 
 def _contents(file: Path, root: object) -> _Contents:

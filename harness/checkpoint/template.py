@@ -1,8 +1,21 @@
-"""Put new tensors into a checkpoint that was read, and leave its other entries as they are."""
+"""Put new tensors into a checkpoint that was read, and new class names if it needs them."""
+
+from typing import Any
 
 from torch import Tensor
 
-from harness.checkpoint.load import Checkpoint, is_moving_average, plain_key, tensors_by_path
+from harness.checkpoint.load import (
+    NAME_KEYS,
+    Checkpoint,
+    in_form_of,
+    is_moving_average,
+    modules_by_path,
+    name_list,
+    plain_key,
+    tensors_by_path,
+)
+from harness.checkpoint.settings import training_settings
+from harness.checkpoint.unpickle import attributes
 from harness.console import listed
 
 
@@ -23,6 +36,29 @@ def fill_template(template: Checkpoint, state: dict[str, Tensor]) -> list[str]:
     if template.entry and kept:
         notes.append(f"Kept the template's other entries: {listed(kept)}.")
     return notes
+
+
+def rename_classes(template: Checkpoint, names: list[str]) -> None:
+    """Replace in `template.top` every record of the model's class names, each in its own form."""
+    old = template.names
+    for holder in _name_holders(template):
+        for key, value in list(dict.items(holder)):
+            found = name_list(value)
+            is_record = found == old or (key in NAME_KEYS and len(found) == len(names))
+            if found and is_record:
+                holder[key] = in_form_of(value, names)
+
+
+def _name_holders(template: Checkpoint) -> list[dict[Any, Any]]:
+    """Return the dictionaries that describe the training, or a model that gets the new weights."""
+    entries = [template.entry, *_other_copies(template)]
+    holders = training_settings(template.settings)
+    for path, module in modules_by_path(template.top).items():
+        if any(f"{plain_key(path)}.".startswith(f"{plain_key(entry)}.") for entry in entries):
+            state = attributes(module)
+            holders += [state, *map(attributes, state.values())]  # such as YOLOv5's `yaml`
+    # An EasyDict has each item as an attribute too.
+    return holders + [vars(holder) for holder in holders if hasattr(holder, "__dict__")]
 
 
 def _other_copies(template: Checkpoint) -> dict[str, dict[str, Tensor]]:

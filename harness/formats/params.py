@@ -151,6 +151,13 @@ def scaled_back(params: Params) -> Params:
     halvings = np.round(np.log2(norms.clip(1)))
     most_halvings = np.floor(np.log2(variance / (2 * params.eps)) / 2)  # it must stay above eps
     scale = np.exp2(-np.minimum(halvings, most_halvings)).astype(np.float32)
+    return rescaled(params, scale)
+
+
+def rescaled(params: Params, scale: np.ndarray) -> Params:
+    """Return the same function, with each filter scaled and its batch norm making up for that."""
+    arrays = params.arrays
+    variance = arrays["variance"].astype(np.float64) + params.eps
     scaled: Arrays = {name: arrays[name] * scale for name in ("mean", "bias") if name in arrays}
     scaled["kernel"] = arrays["kernel"] * per_filter(scale, arrays["kernel"])
     scaled["variance"] = (variance * scale**2 - params.eps).astype(np.float32)

@@ -131,12 +131,13 @@ def to_checkpoint(
     request: SourceRequest,
     verbatim: bool,
     for_training: bool,
+    names: StrPath | None,
 ) -> Conversion:
     """Write a .weights file's arrays as a checkpoint, under the keys that `request` gives."""
     params = read_params(WeightsFile(weights), net, partial=True)
     if for_training:
         params = {index: scaled_back(own) for index, own in params.items()}
-    notes = write_checkpoint(net, params, output, request, verbatim)
+    notes = write_checkpoint(net, params, output, request, verbatim, names)
     notes += partial_file_notes(net, params)
     runs_on = portability(net).runs_on
     return Conversion(Path(output), Path(net.file), list(params), runs_on, "not-needed", notes)

@@ -17,11 +17,14 @@ from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
 from harness.formats.sniff import is_safetensors
+from harness.pipeline.shared_modules import Memory, at_one_scale, memory
+from harness.pipeline.template_records import follow_names, names_of_weights, require_cfgs_anchors
 from harness.reference.module import Darknet
 from harness.sources.read import read_source
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
+from harness.surgery.network import class_layers
 from harness.tracing.matching.bind import permute_inputs
 from harness.tracing.recording.model import stored_for
 from harness.verify.faults import wrong_filters
@@ -33,6 +36,7 @@ def write_checkpoint(
     output: StrPath,
     request: SourceRequest,
     verbatim: bool,
+    names: StrPath | None,
 ) -> list[str]:
     """Write the arrays under the keys of the request's model or template, or else under our own.
 
@@ -45,14 +49,22 @@ def write_checkpoint(
     if not request.checkpoint and request.model is None:
         reason = "the way back uses our own keys without --model or --template"
         request.refuse_options(reason)
-        inapplicable(reason, trust_cfg=request.trust_cfg or None)
+        inapplicable(reason, trust_cfg=request.trust_cfg or None, names=names)
         _write_state(Darknet(net, params).state_dict(), Source(net, {}), output)
         return ["The keys are those of harness.load(cfg), whose batch-norm epsilon is 1e-05."]
 
     source = read_source(request, net)
+    class_names = None
+    if class_layers(net) <= params.keys():
+        require_cfgs_anchors(source)
+        class_names = names_of_weights(source, names, request.trust_cfg)
+    else:  # the template's own heads stay, and its records with them
+        inapplicable("the file is partial, and lacks the class scores", names=names)
     _require_same_network(source)
     state = _under_their_keys(net, params, source, request, verbatim)
     notes = list(source.notes)
+    if class_names:
+        notes += follow_names(source, class_names, _keeps_entries(source, output))
     if not verbatim:
         notes += _epsilon_notes(source)
     if not (request.mean or request.std or request.bgr):
@@ -68,14 +80,26 @@ def _write_state(state: dict[str, Tensor], source: Source, output: StrPath) -> l
     }
     template = source.checkpoint
     notes: list[str] = []
-    if Path(output).suffix.lower() == ".safetensors":
+    if _is_for_safetensors(output):
         write_safetensors(output, _with_prefixes(state, source), template.top if template else {})
-    elif template and template.top and not is_safetensors(template.path):
+    elif template and _keeps_entries(source, output):
         notes += fill_template(template, _by_templates_keys(state, source, template))
         write_pickle(output, template.top)
     else:
         write_pickle(output, _with_prefixes(state, source))
     return notes
+
+
+def _is_for_safetensors(output: StrPath) -> bool:
+    return Path(output).suffix.lower() == ".safetensors"
+
+
+def _keeps_entries(source: Source, output: StrPath) -> bool:
+    """Say whether the new file is the template's whole pickle, with new tensors in it."""
+    template = source.checkpoint
+    if not template or not template.top:
+        return False
+    return not (is_safetensors(template.path) or _is_for_safetensors(output))
 
 
 def _with_prefixes(state: dict[str, Tensor], source: Source) -> dict[str, Tensor]:
@@ -106,7 +130,11 @@ def _under_their_keys(
     else:
         assert source.checkpoint
         before = source.checkpoint.tensors
-    written = {}  # by the memory of the old tensor, since a module may be registered twice
+    if not verbatim:
+        params = at_one_scale(params, source.params, before)
+    # Both are by the memory of the old tensor, since a module may be registered or called twice.
+    written: dict[Memory, Tensor] = {}
+    first_layers: dict[Memory, Layer] = {}
     for index, found in params.items():
         layer = net.layers[index]
         own = source.params[index]
@@ -117,8 +145,16 @@ def _under_their_keys(
             found = permute_inputs(found, np.argsort(order))
         for name, array in _as_theirs(layer, found, own, verbatim).items():
             old = before[own.keys[name]]
-            written[_memory(old)] = torch.from_numpy(array).reshape(old.shape)
-    state = {key: written.get(_memory(tensor), tensor) for key, tensor in before.items()}
+            new = torch.from_numpy(array).reshape(old.shape)
+            first = first_layers.setdefault(memory(old), layer)
+            if first is not layer and not new.equal(written[memory(old)]):
+                raise BadInput(
+                    f"{layer.place()}: layers {first.index} and {index} share the model's "
+                    f"{own.keys[name]}, and the file has different values for them. The model "
+                    f"needs a module for each. {_use_our_keys(request)}"
+                )
+            written[memory(old)] = new
+    state = {key: written.get(memory(tensor), tensor) for key, tensor in before.items()}
     return state if binding else _with_neutral_implicit_layers(state)
 
 
@@ -128,12 +164,16 @@ def _require_unchanged_constants(
     """Refuse a layer without a module of its own, unless it holds only the constants we gave it."""
     if not own.keys and not len(wrong_filters(layer, found.arrays, own)):
         return
-    options = {"--model": request.model, "--code": request.code, "--template": request.checkpoint}
-    given = " and ".join(flag for flag, value in options.items() if value is not None)
     raise BadInput(
         f"{layer.place()}: it combines several of the model's operations, which cannot be taken "
-        f"apart again. Leave out {given} to get our own key names."
+        f"apart again. {_use_our_keys(request)}"
     )
+
+
+def _use_our_keys(request: SourceRequest) -> str:
+    options = {"--model": request.model, "--code": request.code, "--template": request.checkpoint}
+    given = " and ".join(flag for flag, value in options.items() if value is not None)
+    return f"Leave out {given} to get our own key names."
 
 
 def _with_neutral_implicit_layers(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -144,11 +184,6 @@ def _with_neutral_implicit_layers(state: dict[str, Tensor]) -> dict[str, Tensor]
             multiplies = ".im." in f".{key}"  # the others add
             neutral[key] = torch.full_like(tensor, 1 if multiplies else 0)
     return state | neutral
-
-
-def _memory(tensor: Tensor) -> tuple[int, torch.Size]:
-    """Identify a tensor by its memory, which two keys of a state dict may share."""
-    return tensor.data_ptr(), tensor.shape
 
 
 def _require_same_network(source: Source) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from harness.checkpoint.load import NAME_KEYS, name_list
+from harness.checkpoint.load import NAME_KEYS, in_form_of, name_list
 from harness.errors import BadInput
 from harness.reference.module import Darknet
 from harness.reference.read_back import matching_network
@@ -101,13 +101,7 @@ def _update_names(part: nn.Module, old: int, plan: list[int]) -> None:
             continue
         if len(names := name_list(value)) != old:
             continue
-        new = rules.plan_names(plan, names)
-        if not isinstance(value, dict):
-            setattr(part, key, new)
-        elif key == "class_to_idx" or any(type(number) is int for number in value.values()):
-            setattr(part, key, {name: number for number, name in enumerate(new)})
-        else:
-            setattr(part, key, dict(enumerate(new)))
+        setattr(part, key, in_form_of(value, rules.plan_names(plan, names)))
 
 
 def _update_timm_classes(part: nn.Module, old: int, plan: list[int]) -> None:

@@ -11,13 +11,25 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import harness
 from harness import BadInput
 from harness.checkpoint.unpickle import unpickle
 from harness.checkpoint.write import write_pickle
 from harness.sample.model import ShapesYolo
-from tests.support.common import CFG, converted, sample, saved, state
+from tests.support.common import (
+    CFG,
+    CHECKPOINT,
+    NAMES,
+    cfg_file,
+    converted,
+    edited_cfg,
+    sample,
+    saved,
+    state,
+)
+from tests.support.retrained import confirmed_mapping
 
 Best = collections.namedtuple("Best", "epoch score")
 BIAS = next(key for key in reversed(state()) if key.endswith("bias"))
@@ -120,3 +132,127 @@ def test_the_marked_file_is_a_sound_zip_file(here):
 def test_the_result_is_known_by_the_templates_code_base(here, golden, name):
     harness.convert(golden.weights, cfg=golden.cfg, output=name, template=golden.checkpoint)
     assert converted(name, golden.cfg, verbatim=True)[20:] == golden.weights.read_bytes()[20:]
+
+
+def names_file(*names, path="new.names"):
+    pathlib.Path(path).write_text("\n".join(names) + "\n")
+    return path
+
+
+def named(names):
+    model = sample()
+    model.names = names
+    return model
+
+
+def test_the_names_beside_the_cfg_replace_the_templates(here):
+    right = NAMES.read_text().split()
+    old = right[::-1]
+    entries = {
+        "model": named(dict(enumerate(old))),
+        "ema": named(old),
+        "teacher": named(old),
+        "meta": {"CLASSES": tuple(old), "label2id": {name: old.index(name) for name in old}},
+    }
+    done = back(template=saved(entries), entry="model")
+    found = torch.load("back.pth", weights_only=False)
+    assert found["model"].names == dict(enumerate(right))
+    assert found["ema"].names == right
+    assert found["teacher"].names == old
+    assert list(found["meta"]["CLASSES"]) == right
+    assert found["meta"]["label2id"] == {name: right.index(name) for name in right}
+    assert any("shapes.names" in note for note in done.notes)
+
+
+@pytest.mark.parametrize("options", [{}, {"model": ShapesYolo}])
+def test_the_given_names_replace_the_templates(here, options):
+    template = saved({"model": state(), "names": ["a", "b", "c"]})
+    back(template=template, names=names_file("x", "y", "z"), **options)
+    assert torch.load("back.pth")["names"] == ["x", "y", "z"]
+
+
+def test_a_stray_names_file_that_contradicts_the_template_has_to_be_confirmed(here):
+    converted()
+    cfg = edited_cfg("", "")
+    template = saved({"model": state(), "names": ["a", "b", "c"]})
+    options = {"cfg": cfg, "output": "back.pth", "template": template}
+    names_file("c", "b", "a")
+    with pytest.raises(BadInput, match=r'pass names="new\.names"'):
+        harness.convert("out.weights", **options)
+    harness.convert("out.weights", names="new.names", **options)
+    assert torch.load("back.pth")["names"] == ["c", "b", "a"]
+
+
+def test_a_backbone_leaves_the_templates_heads_their_names(here):
+    backbone = harness.adapt(CHECKPOINT, cfg=CFG, cutoff=3, output="backbone").weights
+    template = saved({"model": state(), "names": ["a", "b", "c"]})
+    harness.convert(backbone, cfg=CFG, output="back.pth", template=template)
+    assert torch.load("back.pth")["names"] == ["a", "b", "c"]
+
+
+def test_names_that_the_file_cannot_replace_are_pointed_out(here):
+    done = back(model=named(["a", "b", "c"]))
+    assert any("holds no class names" in note and "'a'" in note for note in done.notes)
+    with pytest.raises(BadInput, match="Leave out `names`"):
+        back(names=NAMES)
+
+
+class Shared(nn.Module):
+    """Applies one convolution twice, with one batch norm or with two."""
+
+    def __init__(self, shares_norm):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 3, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(3)
+        self.again = self.conv
+        self.other = self.norm if shares_norm else nn.BatchNorm2d(3)
+        self.other.running_var.fill_(0.02)
+
+    def forward(self, x):
+        return self.other(self.again(self.norm(self.conv(x)).relu())).relu()
+
+
+@pytest.mark.parametrize("shares_norm", [True, False])
+@pytest.mark.parametrize("keyword", ["model", "template"])
+def test_a_shared_module_comes_back_only_if_its_copies_agree(here, shares_norm, keyword):
+    model = Shared(shares_norm).eval()
+    cfg = cfg_file(2 * "[convolutional] batch_normalize=1 filters=3 size=3 pad=1 activation=relu ")
+    converted(model, cfg, untrained=True, trust_cfg=True)
+    options = {"model": model}
+    if keyword == "template":
+        options = {"template": saved(model.state_dict())}
+        if not shares_norm:  # nothing shows which batch norm comes first
+            options["mapping"] = confirmed_mapping(options["template"], cfg)
+    harness.convert("out.weights", cfg=cfg, output="back.pth", trust_cfg=True, **options)
+    again = Shared(shares_norm).eval()
+    again.load_state_dict(torch.load("back.pth"))
+    x = torch.rand(1, 3, 16, 16)
+    torch.testing.assert_close(again(x), model(x), rtol=1e-4, atol=1e-4)
+
+    trained = harness.load(cfg, "out.weights")
+    trained.layers[1].conv.weight.data[0, 0] *= 1.01
+    apart = harness.save(trained, "apart", verbatim=True, trust_cfg=True).weights
+    with pytest.raises(BadInput, match=r"layers 0 and 1.*Leave out"):
+        harness.convert(apart, cfg=cfg, output="apart.pth", trust_cfg=True, **options)
+    harness.convert(apart, cfg=cfg, output="apart.pth")
+    torch.testing.assert_close(torch.load("apart.pth"), trained.state_dict())
+
+
+def test_a_templates_own_anchors_have_to_be_the_cfgs(here):
+    converted()
+    right = harness.load(CFG).anchors
+    model = sample()
+    feeders = [part for part in model.modules() if getattr(part, "bias", None) is not None]
+    feeders = [part for part in feeders if isinstance(part, nn.Conv2d)]
+
+    def back_with(factor):
+        for feeder, anchors in zip(feeders, right, strict=True):
+            feeder.register_buffer("anchors", torch.tensor(anchors) * factor)
+        options = {"template": saved(model.state_dict()), "trust_cfg": True}
+        return harness.convert("out.weights", cfg=CFG, output="back.pth", **options)
+
+    with pytest.raises(BadInput, match="Give your model the cfg's anchors"):
+        back_with(1.5)
+    written = torch.load(back_with(1).output)
+    found = [tensor.tolist() for key, tensor in written.items() if key.endswith("anchors")]
+    assert found == [anchors.tolist() for anchors in right]
