@@ -110,8 +110,9 @@ def to_onnx(
     onnx = layout.from_extra("onnx")
     darknet = Darknet(net, {index: _folded(each) for index, each in params.items()})
     module = _Decoded(darknet) if net.heads and not raw_heads else _Plain(darknet)
-    model = onnx.load_model_from_string(_traced(module.eval(), net))
-    _state_sizes(model, module, net)
+    traced, output_shapes = _traced(module.eval(), net)
+    model = onnx.load_model_from_string(traced)
+    _state_sizes(model, output_shapes)
     model.producer_name = _PRODUCER
     model.producer_version = version("darknet-harness")
     metadata = {layout.FIT: fit, _DIGEST: _digest(model)}
@@ -126,12 +127,14 @@ def _folded(params: Params) -> Params:
     return params.fused() if params.normalised and "kernel" in params.arrays else params
 
 
-def _traced(module: _Plain | _Decoded, net: Network) -> bytes:
-    """Export the module with torch's older, tracing exporter.
+def _traced(module: _Plain | _Decoded, net: Network) -> tuple[bytes, list[list[int]]]:
+    """Export the module with torch's older, tracing exporter. Also return its outputs' shapes.
 
     The newer one needs two more packages, starts at opset 18, and is far slower.
     """
     file: Any = io.BytesIO()
+    outputs: list[Tensor] = []
+    module.register_forward_hook(lambda _module, _inputs, returned: outputs.extend(returned))
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # that it is the older one, and that sizes become fixed
         torch.onnx.export(
@@ -144,21 +147,19 @@ def _traced(module: _Plain | _Decoded, net: Network) -> bytes:
             output_names=module.names,
             dynamic_axes={name: {0: _BATCH} for name in (layout.INPUT, *module.names)},
         )
-    return file.getvalue()
+    return file.getvalue(), [list(output.shape) for output in outputs]
 
 
-def _state_sizes(model: Any, module: nn.Module, net: Network) -> None:
+def _state_sizes(model: Any, output_shapes: list[list[int]]) -> None:
     """Write the outputs' sizes into the model.
 
     Torch leaves open every size that follows a reshape, though only the batch's can vary.
     """
-    with torch.no_grad():
-        examples = module(torch.zeros(1, *net.shape))
-    for output, example in zip(model.graph.output, examples, strict=True):
+    for output, shape in zip(model.graph.output, output_shapes, strict=True):
         axes = output.type.tensor_type.shape.dim
         del axes[:]
         axes.add(dim_param=_BATCH)
-        for size in example.shape[1:]:
+        for size in shape[1:]:
             axes.add(dim_value=size)
 
 

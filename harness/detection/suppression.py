@@ -1,5 +1,7 @@
 """Darknet's non-maximum suppression. Mirrors box.c:do_nms_sort and diounms_sort."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from harness.detection.detections import Detections, iou
@@ -14,7 +16,7 @@ KEPT = 2
 _GREEDY_POWER = 0.6  # fixed in box.c:box_diou
 
 _FARTHEST = 1000.0  # in images. A centre or a side beyond this has overflowed
-_ROWS = 32  # boxes whose overlaps `suppress` computes in one step
+_ROWS = 128  # boxes whose overlaps `suppress` computes in one step
 _BLOCK = 128  # candidates that `survivors` looks at in one step
 
 
@@ -53,24 +55,51 @@ def _within_a_class(
 ) -> np.ndarray:
     """Return the fates of one class's boxes, best first. `fate` is theirs so far, and is reused."""
     scores = ranked.scores
-    for start in range(0, len(ranked), _ROWS):
-        rows = start + np.flatnonzero(fate[start : start + _ROWS] != DROPPED)
-        overlaps = iou(ranked.boxes[rows, None], ranked.boxes, power)
-        overlaps[np.arange(len(rows)), rows] = 0  # of a box with itself
-        touching = overlaps > limit - slack
-        for row in np.flatnonzero(touching.any(axis=1)):  # most boxes touch no other
-            i = rows[row]
-            if fate[i] == DROPPED:
-                continue
-            others = np.flatnonzero(touching[row] & (fate != DROPPED))
-            is_tie = np.abs(scores[others] - scores[i]) <= slack * scores[i]
-            if slack and is_tie.any():
-                fate[i] = UNSURE
-            later = others[others > i]
-            fate[later] = UNSURE
-            if fate[i] == KEPT:
-                fate[later[overlaps[row, later] > limit + slack]] = DROPPED
+    for i, others, overlaps in _overlapping(ranked.boxes, fate, limit - slack, power):
+        is_left = fate[others] != DROPPED
+        is_tie = np.abs(scores[others] - scores[i]) <= slack * scores[i]
+        if slack and (is_tie & is_left).any():
+            fate[i] = UNSURE
+        is_later = is_left & (others > i)
+        fate[others[is_later]] = UNSURE
+        if fate[i] == KEPT:
+            fate[others[is_later & (overlaps > limit + slack)]] = DROPPED
     return fate
+
+
+def _overlapping(
+    boxes: np.ndarray, fate: np.ndarray, limit: float, power: float | None
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yield each box in turn, with the others that it overlaps by more than `limit` and how much.
+
+    The caller updates `fate` meanwhile. A box that is dropped or that overlaps none is skipped.
+    """
+    left, top, right, bottom = _cores(boxes, limit)
+    for start in range(0, len(boxes), _ROWS):
+        is_left = fate != DROPPED
+        rows = start + np.flatnonzero(is_left[start : start + _ROWS])
+        is_near = (left[rows, None] <= right) & (left <= right[rows, None]) & is_left
+        is_near &= (top[rows, None] <= bottom) & (top <= bottom[rows, None])
+        row_numbers, seconds = np.divmod(np.flatnonzero(is_near), len(boxes))
+        firsts = rows[row_numbers]
+
+        overlaps = iou(boxes.take(firsts, axis=0), boxes.take(seconds, axis=0), power)
+        pairs = np.flatnonzero((overlaps > limit) & (firsts != seconds))
+        owners, starts = np.unique(firsts[pairs], return_index=True)
+        for i, own_pairs in zip(owners.tolist(), np.split(pairs, starts[1:]), strict=False):
+            if fate[i] != DROPPED:
+                yield i, seconds[own_pairs], overlaps[own_pairs]
+
+
+@np.errstate(invalid="ignore")
+def _cores(boxes: np.ndarray, limit: float) -> np.ndarray:
+    """Return rows of the left, top, right and bottom of each box, shrunk by the share `limit`.
+
+    Two boxes can have an IoU above `limit` only if these cores meet, which is far cheaper to test.
+    """
+    centres, sizes = np.split(boxes.T, 2)
+    reach = sizes * (1 - limit) / 2 if limit >= 0 else np.inf
+    return np.ascontiguousarray(np.vstack([centres - reach, centres + reach]))
 
 
 def survivors(detections: Detections, limit: float, most: int) -> Detections:

@@ -47,4 +47,4 @@ def _suits_every_fork(
         layer.index: Params(stored(layer, replace(params[layer.index], least_variance=floor)))
         for layer in net.weighted
     }
-    return not norm_faults(net, written, params, able_forks(net), _MARGIN * tolerance)
+    return not any(norm_faults(net, written, params, able_forks(net), _MARGIN * tolerance))

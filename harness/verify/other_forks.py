@@ -1,6 +1,6 @@
 """Predict, with our own reference, what the forks that did not run make of these weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -47,54 +47,46 @@ def add_norm_faults(
     `proven` is a fork whose CPU code has just run these arrays, and so needs no prediction.
     """
     forks = [fork for fork in found.forks if fork != proven]
-    for fork, fault in norm_faults(net, written, meant, forks, tolerance).items():
+    for fork, fault in norm_faults(net, written, meant, forks, tolerance):
         found.obstacles[fork].append(fault)
 
 
+@torch.no_grad()
 def norm_faults(
     net: Network,
     written: Mapping[int, Params],
     meant: Mapping[int, Params],
     forks: Sequence[Fork],
     tolerance: float,
-) -> dict[Fork, Difference]:
-    """Return a fault for each fork whose batch norm takes `written` away from `meant`."""
+) -> Iterator[tuple[Fork, Difference]]:
+    """Yield each fork whose batch norm takes `written` away from `meant` on a photograph.
+
+    The layers run only as far as the caller reads, so the first fault comes quickly.
+    """
     variances = [own.arrays["variance"].min() for own in written.values() if own.normalised]
     if min(variances, default=_SAFE_VARIANCE) >= _SAFE_VARIANCE:
-        return {}
-    # Forks with the same formula read a file alike, so each formula is tried once.
-    by_formula = {fork.norm_divisor(cuda=False): fork for fork in forks}
-    first_bad = _first_bad_layers(at_small_size(net), written, meant, by_formula, tolerance)
-    faults = {}
+        return
+    small = at_small_size(net)
+    x = torch.from_numpy(photograph(small.shape))
+    # Forks with the same formula read a file alike, so each formula is run once.
+    by_formula: dict[str, list[Fork]] = {}
     for fork in forks:
-        if bad := first_bad.get(fork.norm_divisor(cuda=False)):
-            index, error = bad
-            faults[fork] = _norm_fault(net, fork, index, error)
-    return faults
-
-
-@torch.no_grad()
-def _first_bad_layers(
-    net: Network,
-    written: Mapping[int, Params],
-    meant: Mapping[int, Params],
-    by_formula: Mapping[str, Fork],
-    tolerance: float,
-) -> dict[str, tuple[int, float]]:
-    """For each formula that departs on a photograph, return the first such layer and its error."""
-    x = torch.from_numpy(photograph(net.shape))
+        by_formula.setdefault(fork.norm_divisor(cuda=False), []).append(fork)
     runs = {}
-    for formula, fork in by_formula.items():
+    for formula, (fork, *_) in by_formula.items():
         read = {index: fork.as_read(params, cuda=False) for index, params in written.items()}
-        runs[formula] = Darknet(net, read).outputs(x)
-    first_bad: dict[str, tuple[int, float]] = {}
-    for layer, expected in Darknet(net, meant).outputs(x):
-        for formula, run in runs.items():
-            _, found = next(run)
+        runs[formula] = Darknet(small, read).outputs(x)
+
+    for layer, expected in Darknet(small, meant).outputs(x):
+        for formula in list(runs):
+            _, found = next(runs[formula])
             error = layer_error(expected, found.contiguous().numpy())
             if error > tolerance:
-                first_bad.setdefault(formula, (layer.index, error))
-    return first_bad
+                del runs[formula]
+                for fork in by_formula[formula]:
+                    yield fork, _norm_fault(net, fork, layer.index, error)
+        if not runs:
+            return
 
 
 def _norm_fault(net: Network, fork: Fork, index: int, error: float) -> Difference:
