@@ -5,6 +5,14 @@
 FILE is a checkpoint or a .weights file. A folder stands for every cfg in it, at any depth, that has
 a .weights, .pth or .pt file of the same name beside it. The models have to be correct and trained,
 and take input in 0..1. `export` writes such a pair for a model with another scaling.
+
+Each trial ends in one of these ways. docs/audit-rates.md has the results.
+
+    accepted    The conversion goes on, with the tensors where they were.
+    repaired    It goes on, with the tensors moved to their right layers.
+    misordered  It goes on, with the tensors moved into another wrong order.
+    asked       It stops, for the user to state a fact such as the mapping.
+    refused     It stops, because the statistics contradict the cfg.
 """
 
 import argparse
@@ -43,7 +51,7 @@ from tests.support.seeded import photos
 SUFFIXES = (".weights", ".pth", ".pt")
 ACTIVATIONS = ("relu", "leaky", "swish", "mish")
 SHORT_TRAINING = 10  # steps
-OUTCOMES = ("accepted", "repaired", "asked", "refused")
+OUTCOMES = ("accepted", "repaired", "misordered", "asked", "refused")
 
 
 @dataclass(frozen=True)
@@ -95,13 +103,15 @@ def judge(trial: Trial) -> tuple[str, str]:
     examine_statistics(source, request, Scaling.stated(request, net.shape[0]))
     if source.differences:
         return "refused", source.differences[0].message
+    is_in_order = _order(source.params) == _order(trial.right_order or trial.model.params)
     if source.questions:
-        return "asked", source.questions[0].partition(" Pass ")[0]
+        question = source.questions[0].partition(" Pass ")[0]
+        return "asked", f"in {'the right' if is_in_order else 'a wrong'} order; {question}"
     if _order(source.params) == _order(trial.model.params):
         return "accepted", source.audit
-    if _order(source.params) == _order(trial.right_order):
-        return "repaired", ""
-    return "accepted", "IN ANOTHER WRONG ORDER"
+    if is_in_order:
+        return "repaired", source.audit
+    return "misordered", "IN ANOTHER WRONG ORDER"
 
 
 def _order(params: Mapping[int, Params]) -> dict[int, str]:
@@ -109,6 +119,10 @@ def _order(params: Mapping[int, Params]) -> dict[int, str]:
 
 
 def correct(model: Model, rng: random.Random) -> Iterator[Trial]:
+    yield Trial("as it is", model)
+
+
+def correct_and_placed_by_order(model: Model, rng: random.Random) -> Iterator[Trial]:
     yield Trial("as it is", model, model.params)
 
 
@@ -129,9 +143,8 @@ def with_weak_statistics(model: Model, rng: random.Random) -> Iterator[Trial]:
 
 def _retrained(model: Model, images: torch.Tensor, steps: int | None) -> Model:
     params = {index: copy.deepcopy(scaled_back(own)) for index, own in model.params.items()}
-    recalibrated(
-        Darknet(at_small_size(model.net), params), images, steps=steps
-    )  # shares the arrays
+    module = Darknet(at_small_size(model.net), params)  # it shares their arrays
+    recalibrated(module, images, steps=steps)
     return replace(model, params=params)
 
 
@@ -139,8 +152,11 @@ def swapped_twins(model: Model, rng: random.Random) -> Iterator[Trial]:
     pairs = itertools.combinations(model.own_layers, 2)
     twins = [(a.index, b.index) for a, b in pairs if a.arrays == b.arrays]
     for a, b in _shuffled(twins, rng):
-        swapped = model.params | {a: model.params[b], b: model.params[a]}
-        yield Trial(f"layers {a} and {b}", replace(model, params=swapped), model.params)
+        # The keys stay where they are, or the numbers in them would give the swap away.
+        in_a = replace(model.params[b], keys=model.params[a].keys)
+        in_b = replace(model.params[a], keys=model.params[b].keys)
+        swapped = replace(model, params=model.params | {a: in_a, b: in_b})
+        yield Trial(f"layers {a} and {b}", swapped, model.params | {a: in_b, b: in_a})
 
 
 def swapped_twins_with_weak_statistics(model: Model, rng: random.Random) -> Iterator[Trial]:
@@ -164,11 +180,15 @@ def reversed_concatenations(model: Model, rng: random.Random) -> Iterator[Trial]
 
 
 def _activated_layers(model: Model) -> list[Layer]:
-    """The layers that have the commonest of ACTIVATIONS, up to the last trained batch norm."""
+    """The layers that have the commonest of ACTIVATIONS, up to the last trained batch norm.
+
+    Helper layers do not count: their activations spell out other operations, such as box decoding.
+    """
     trained = [index for index, own in model.params.items() if has_statistics(own)]
+    last_trained = max(trained, default=0)
     groups = defaultdict(list)
-    for layer in model.net.layers[: max(trained, default=0) + 1]:
-        if layer.options.get("activation") in ACTIVATIONS:
+    for layer in model.own_layers:
+        if layer.index <= last_trained and layer.options.get("activation") in ACTIVATIONS:
             groups[layer["activation"]].append(layer)
     return max(groups.values(), key=len, default=[])
 
@@ -261,6 +281,7 @@ def _shuffled(items: list, rng: random.Random) -> list:
 
 CASES: dict[str, Callable[[Model, random.Random], Iterator[Trial]]] = {
     "Correct": correct,
+    "Correct, placed by order alone": correct_and_placed_by_order,
     "Correct, with weak statistics": with_weak_statistics,
     "Correct, with a concatenation before a head": concatenation_before_a_head,
     "Two twins swapped": swapped_twins,
@@ -303,7 +324,7 @@ def measure(
             for trial in itertools.islice(planted, trials):
                 outcome, reason = judge(trial)
                 counts[case][outcome] += 1
-                print(f"{file.name} | {case} | {trial.description} | {outcome} | {reason}")
+                print(file.name, case, trial.description, outcome, reason, sep=" | ", flush=True)
     return counts
 
 
