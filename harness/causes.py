@@ -18,6 +18,8 @@ class Described(StrEnum):
 
 
 class Cause(Described):
+    """Why a check did not pass, as a name that a program can test for."""
+
     # In the .weights file.
     NOT_WEIGHTS = "not-weights", "The file is something else, such as a web page."
     HEADER = "header", "The header's size and version disagree."

@@ -7,6 +7,8 @@ from harness.causes import Described
 
 
 class Fact(Described):
+    """Something about a model that has to be right for the written files to be right."""
+
     ORDER = "order", "Which tensors belong to which layer."
     WIRING = "wiring", "Which layers each layer reads, and in what order."
     GEOMETRY = "geometry", "Each layer's stride and padding, and each pool's size."
@@ -21,6 +23,8 @@ class Fact(Described):
 
 
 class Basis(Described):
+    """How a run came to know a fact. Any basis but `proven` makes the fact an assumption."""
+
     PROVEN = "proven", "The run compared it with your model's own code."
     LABELS = "labels", "On your labelled images it scores clearly better than its alternatives."
     READ = "read", "It was read from the model or the checkpoint."
@@ -30,9 +34,17 @@ class Basis(Described):
 
 @dataclass(frozen=True)
 class Claim:
+    """What a run took one fact to be, and why.
+
+    Attributes:
+        fact: What the claim is about.
+        basis: How the run came to know it.
+        detail: The value and where it came from, such as "1e-05, PyTorch's default".
+    """
+
     fact: Fact
     basis: Basis
-    detail: str  # the value and where it came from, such as "1e-05, PyTorch's default"
+    detail: str
 
 
 def assumed(claims: Iterable[Claim]) -> list[Claim]:

@@ -1,6 +1,6 @@
-"""The parts of torch's private API that tracing and rebuilding use, each with why it is needed.
+"""The parts of torch's private API that this package uses, each with why it is needed.
 
-If a new torch breaks either of them, look here first. ATen's own names for its operations, such
+If a new torch breaks anything, look here first. ATen's own names for its operations, such
 as `_softmax`, are not listed: they are in the tables of `tracing/lowering/`.
 """
 
@@ -14,12 +14,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # A pickled module is its `__dict__`, so reading one means knowing where torch keeps things.
 CHILDREN_TABLE = "_modules"
+BUFFERS_TABLE = "_buffers"
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"  # those that a state dict leaves out
 PART_TABLES: dict[str, type[Tensor] | type[nn.Module]] = {
     "_parameters": Tensor,
-    "_buffers": Tensor,
+    BUFFERS_TABLE: Tensor,
     CHILDREN_TABLE: nn.Module,
 }
 _FORWARD_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+# The tables that surgery edits in place, and has to copy to undo an edit. It assigns to any other.
+EDITED_TABLES = (*PART_TABLES, "_forward_hooks")
+
+# What `torch.compile` calls the module that it wraps. The name gets into a state dict's keys.
+COMPILED_CHILD = "_orig_mod"
 
 # `cpu()` and `float()` call this method, so a class that overrides it gets to run its own code.
 CONVERSION_METHOD = "_apply"
@@ -63,7 +70,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
     The wrapper has no public way to give it back.
     """
-    return getattr(module, "_orig_mod", module)
+    return getattr(module, COMPILED_CHILD, module)
 
 
 def has_forward_hooks(pickled_state: Mapping[str, Any]) -> bool:
@@ -85,7 +92,7 @@ def restore_non_persistent(module: nn.Module, pickled_state: Mapping[str, Any]) 
 
     The only public way is `register_buffer`, which `set_part` avoids.
     """
-    unsaved: Collection[str] = pickled_state.get("_non_persistent_buffers_set", ())
+    unsaved: Collection[str] = pickled_state.get(NON_PERSISTENT_BUFFERS, ())
     module._non_persistent_buffers_set = {name for name in module._buffers if name in unsaved}
 
 

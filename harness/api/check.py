@@ -127,22 +127,9 @@ def check(
     )
     with reports.even_if_stopped():
         checkpoint, model = checkpoint_and_model(checkpoint, model)
-        if is_onnx(checkpoint) or is_onnx(output):
-            raise BadInput(_ONNX_USAGE)
-        onnx = None
-        if weights and is_onnx(weights):
-            reason = "an ONNX file is checked as it is"
-            inapplicable(reason, output=output, target=target, verbatim=verbatim or None)
-            if not checkpoint and model is None:
-                raise BadInput(_ONNX_USAGE)
-            onnx = OnnxFile(Path(weights), is_ours=False)
-            weights = None
-        if checkpoint and not weights and not is_checkpoint(checkpoint):
-            weights = checkpoint
-            checkpoint = None
-        if weights:
-            reason = "the weights are checked as they are"
-            inapplicable(reason, output=output, verbatim=verbatim or None)
+        checkpoint, weights, onnx = _files_by_role(
+            checkpoint, weights, model, output, target, verbatim
+        )
         if checkpoint or model is None:
             inapplicable("it is for a model without a checkpoint", untrained=untrained or None)
 
@@ -175,6 +162,37 @@ def check(
         result = run(request)
     reports.write(result)
     return result
+
+
+def _files_by_role(
+    checkpoint: StrPath | None,
+    weights: StrPath | None,
+    model: ModelSource | None,
+    output: StrPath | None,
+    target: str | None,
+    verbatim: bool,
+) -> tuple[StrPath | None, StrPath | None, OnnxFile | None]:
+    """Return the checkpoint, the .weights file and the ONNX file, whichever argument held each.
+
+    The options for writing a file are refused if there is one to check already.
+    """
+    if is_onnx(checkpoint) or is_onnx(output):
+        raise BadInput(_ONNX_USAGE)
+    onnx = None
+    if weights and is_onnx(weights):
+        reason = "an ONNX file is checked as it is"
+        inapplicable(reason, output=output, target=target, verbatim=verbatim or None)
+        if not checkpoint and model is None:
+            raise BadInput(_ONNX_USAGE)
+        onnx = OnnxFile(Path(weights), is_ours=False)
+        weights = None
+    if checkpoint and not weights and not is_checkpoint(checkpoint):
+        weights = checkpoint
+        checkpoint = None
+    if weights:
+        reason = "the weights are checked as they are"
+        inapplicable(reason, output=output, verbatim=verbatim or None)
+    return checkpoint, weights, onnx
 
 
 demo = functools.partial(

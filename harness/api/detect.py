@@ -16,6 +16,7 @@ from harness.datasets.opening import listed_images
 from harness.detection.suppression import OVERLAP
 from harness.errors import BadInput
 from harness.files import StrPath
+from harness.formats.layer import BATCH_AXES
 from harness.inference.detector import Choices, Image, find_boxes
 from harness.inference.opening import open_detector
 from harness.inference.request import LONG_RUN
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
 THRESHOLD = 0.25  # as in the newer forks' `detector test`
 MAX_BOXES = 1000  # a judgement: more than a crowded image holds, and few enough to print
-_BATCH_AXES = 4
 
 
 @public
@@ -137,7 +137,7 @@ def _each_image(images: object) -> list[Image]:
             found += listed_images([Path(item)])
         else:
             array = np.asarray(item)
-            found += list(array) if array.ndim == _BATCH_AXES else [array]
+            found += list(array) if array.ndim == BATCH_AXES else [array]
     if not found:
         raise BadInput("Expected images, found none. Pass them as --images.")
     return found

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from harness.api.arguments import path_or_module
 from harness.api.boundary import public
-from harness.api.inspection import FLOAT_BYTES, Inspection, LayerInfo, TensorInfo, WeightsInfo
+from harness.api.inspection import Inspection, LayerInfo, TensorInfo, WeightsInfo
 from harness.causes import Cause
 from harness.errors import BadInput, inapplicable
 from harness.files import StrPath
@@ -16,7 +16,7 @@ from harness.forks.portability import portability
 from harness.formats.layer import Layer
 from harness.formats.network import Network, read_network
 from harness.formats.sniff import is_checkpoint
-from harness.formats.weights import HEADER, WeightsFile
+from harness.formats.weights import FLOAT_BYTES, HEADER, WeightsFile
 from harness.formats.weights_match import not_weights_file, unusable, weights_mismatch
 from harness.sources.request import SourceRequest
 
@@ -55,6 +55,7 @@ def inspect(
 
 
 def _of_cfg(net: Network, header_size: int) -> Inspection:
+    """Describe a cfg. Its layers' offsets are those after a header of `header_size` bytes."""
     forks = portability(net)
     return Inspection(
         kind="cfg",
@@ -73,6 +74,7 @@ def _layer_info(layer: Layer, header_size: int) -> LayerInfo:
 
 
 def _of_weights(file: WeightsFile, net: Network | None) -> Inspection:
+    """Describe a .weights file, and what is wrong with it. Another kind of file is refused."""
     problem = weights_mismatch(file, net) if net else not_weights_file(file)
     if problem and problem.cause == Cause.NOT_WEIGHTS:
         raise BadInput(str(problem))

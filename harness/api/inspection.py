@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 
 from harness.formats.layer import dims
-from harness.formats.weights import HEADER
+from harness.formats.weights import FLOAT_BYTES, HEADER
 
-FLOAT_BYTES = 4
 _LAYER_COLUMNS = ("layer", "line", "kind", "output", "byte", "arrays")
 _TENSOR_COLUMNS = ("key", "shape", "type", "layer")
 

@@ -18,6 +18,7 @@ from harness.checkpoint.unpickle import RESAVE, StandIn, attributes, is_module, 
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath, existing
+from harness.torch_private import BUFFERS_TABLE, COMPILED_CHILD, NON_PERSISTENT_BUFFERS, PART_TABLES
 
 # A small pickle can describe a huge structure. These limits are far above any real checkpoint.
 MAX_ITEMS = 1_000_000
@@ -35,7 +36,7 @@ NAME_KEYS = (
     "idx_to_class",
     "id2label",
 )
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_WRAPPERS = re.compile(rf"^(module\.|{COMPILED_CHILD}\.)+|(?<=\.){COMPILED_CHILD}\.")
 _USUAL_ENTRY = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)
 _ANCHORS = re.compile(r"(.*\.)?anchors?(_\w+)?")
@@ -201,10 +202,12 @@ def _walk(thing: Any, path: str = "", model: str | None = None, depth: int = 0) 
 def _module_children(module: StandIn) -> dict[Any, Any]:
     """Return the parameters, buffers and submodules that the module's state_dict() would visit."""
     state = attributes(module)
-    non_persistent = state.get("_non_persistent_buffers_set")
+    non_persistent = state.get(NON_PERSISTENT_BUFFERS)
+    if not isinstance(non_persistent, set):
+        non_persistent = set()
     children = {}
-    for group in ("_parameters", "_buffers", "_modules"):
-        hidden = non_persistent if group == "_buffers" and isinstance(non_persistent, set) else ()
+    for group in PART_TABLES:
+        hidden = non_persistent if group == BUFFERS_TABLE else ()
         for name, child in dict.items(attributes(state.get(group))):
             if name not in hidden:
                 children[name] = child

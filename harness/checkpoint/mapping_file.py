@@ -53,6 +53,7 @@ class MappingFile:
 
 
 def read_mapping_file(path: StrPath, net: Network) -> MappingFile:
+    """Read a --mapping file. Each key but "ignore" must be the index of a layer with weights."""
     try:
         entries = _parse(existing(path, "a mapping file", MAX_BYTES).read_bytes())
     except (ValueError, AttributeError, TypeError, RecursionError) as error:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.formats.head_layout import CENTRE
 from harness.formats.layer import Layer
 from harness.formats.params import Params
 
@@ -125,7 +126,7 @@ def head_residuals(output: Tensor, head: Layer) -> Residuals:
     A head has no statistics, but a trained one spreads its boxes' centres evenly over their cells.
     """
     by_anchor = output.unflatten(1, (len(head["mask"]), -1))  # images, anchors, entries, rows, ...
-    centres = by_anchor[:, :, :2]
+    centres = by_anchor[:, :, CENTRE]
     means = centres.mean((0, 3, 4)).flatten().numpy()
     zeros = np.zeros_like(means)
     return Residuals(shift=_finite(means), spread=zeros, running_means=zeros)

@@ -6,7 +6,6 @@ norm. Each rival is probed in a few layers.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -118,7 +117,7 @@ def _probe_layer(
             outputs[later.index] = run.output_of(later, outputs)
         return predict_means(outputs[run.inputs_of(next_norm)[0]])
 
-    without_activation = replace(layer, options=layer.options | {"activation": "linear"})
+    without_activation = layer.with_options(activation="linear")
     unactivated = run.output_of(without_activation, first_image)
     stated_means = means_after(activated(layer, unactivated))
     for rival in rivals:

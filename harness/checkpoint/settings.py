@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from harness.checkpoint.unpickle import StandIn, attributes, is_module, small_array
+from harness.formats.layer import KERNEL_AXES
 
 Settings = dict[Any, Any]
 
@@ -78,4 +79,4 @@ def _children(holder: object) -> Iterator[tuple[str, object]]:
 
 def _is_a_state_dict(items: Settings) -> bool:
     """Say whether it holds a convolution's kernel."""
-    return any(isinstance(item, Tensor) and item.ndim == 4 for item in items.values())
+    return any(isinstance(item, Tensor) and item.ndim == KERNEL_AXES for item in items.values())

@@ -7,12 +7,11 @@ from harness.checkpoint.units import Signature, Unit, describe, main_shape, sign
 from harness.console import listed
 from harness.errors import BadInput
 from harness.formats.editing import has_scaling_layer
-from harness.formats.layer import Layer
+from harness.formats.layer import KERNEL_AXES, Layer
 from harness.formats.network import Network
 
 SCALING_ADVICE = "Pass the --mean and --std that this cfg was written with, or --model."
 MAX_LISTED_UNITS = 4  # in one message
-_KERNEL_AXES = 4  # of a convolution: filters, channels, height and width
 
 
 @dataclass
@@ -89,7 +88,7 @@ class ShapeCheck:
 def _matching_channels(layer: Layer, unit: Unit) -> int | None:
     """Return the unit's number of image channels, if the first kernel differs only in that."""
     wanted = main_shape(layer)
-    if layer.index != 0 or len(unit.shape) != _KERNEL_AXES or len(wanted) != _KERNEL_AXES:
+    if layer.index != 0 or len(unit.shape) != KERNEL_AXES or len(wanted) != KERNEL_AXES:
         return None
     filters, channels, *window = unit.shape
     wanted_filters, wanted_channels, *wanted_window = wanted

@@ -13,6 +13,7 @@ from typing import Any
 
 from harness.checkpoint.load import Checkpoint, is_bookkeeping
 from harness.errors import BadInput
+from harness.formats.implicit import implicit_key, implicit_shapes
 from harness.formats.layer import Layer, dims
 from harness.formats.params import KERNEL_TENSORS, NORM_TENSORS
 
@@ -155,11 +156,10 @@ def _implicit_keys(part: Unit, by_name: dict[str, Unit]) -> dict[str, str]:
     if not head or "bias" not in part.keys or part.shape[2:] != (1, 1):
         return {}
     prefix, number = head.groups()
-    widths = {"im": part.shape[0], "ia": part.shape[1]}
     found = {}
-    for name, width in widths.items():
-        key = f"{prefix}{name}.{number}.implicit"
-        if key in by_name and by_name[key].shape == (1, width, 1, 1):
+    for name, shape in implicit_shapes(part.shape).items():
+        key = implicit_key(prefix, name, number)
+        if key in by_name and by_name[key].shape == shape:
             found[name] = key
     return found
 

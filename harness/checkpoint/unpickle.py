@@ -19,6 +19,7 @@ import torch
 
 from harness.errors import BadInput
 from harness.formats.sniff import is_safetensors, kept_entries
+from harness.torch_private import CHILDREN_TABLE
 
 MAX_CLASSES = 300  # each costs another attempt to load the file
 MAX_REASON = 160  # characters of torch's own error that ours quotes
@@ -62,7 +63,7 @@ def attributes(thing: object) -> dict[Any, Any]:
 
 def is_module(thing: object) -> bool:
     """Say whether it stands in for an nn.Module."""
-    return isinstance(thing, StandIn) and "_modules" in attributes(thing)
+    return isinstance(thing, StandIn) and CHILDREN_TABLE in attributes(thing)
 
 
 def small_array(thing: object, most: int, depth: int = 0) -> np.ndarray | None:

@@ -52,6 +52,7 @@ class Reporting(click.Command):
     """A command that writes its reports even for a mistyped option, so no older pass survives."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parse as click does, but record a usage error in the reports that were asked for."""
         typed = list(args)
         try:
             return super().parse_args(ctx, args)

@@ -36,7 +36,9 @@ def read_labels(path: Path, has_keypoints: bool = False) -> Truth:
                 f"{path}, line {number}: expected {error}, found {line.strip()[:80]!r}. "
                 "Correct the line."
             ) from None
-    return Truth(np.reshape(boxes, (-1, 4)), np.array(labels, int), np.zeros(len(labels), bool))
+    return Truth(
+        np.reshape(boxes, (-1, _BOX_VALUES)), np.array(labels, int), np.zeros(len(labels), bool)
+    )
 
 
 def _numbers(words: list[str]) -> list[float]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from harness.detection.detections import Candidates
 from harness.formats.decoding import anchors
+from harness.formats.head_layout import BOX_ENTRIES, CENTRE, WIDTH, layout_of
 from harness.formats.layer import Layer, Shape
 
 Array = Any  # NumPy's or torch's
@@ -32,21 +33,21 @@ def decode_batch(head: Layer, output: Array, image: Shape, library: ModuleType) 
     columns = head.shape[0] // count
     planes = output.reshape(-1, count, columns, height * width)
     y = library.swapaxes(planes, 2, 3).reshape(-1, count * height * width, columns)
-    if head.kind == "Gaussian_yolo":  # each of the box's four numbers is followed by its doubt
-        box = y[:, :, 0:8:2]
-        certainty = 1 - y[:, :, 1:8:2].mean(2)[:, :, None]
-        scores = y[:, :, 8:9] * y[:, :, 9:] * certainty
-    else:
-        box = y[:, :, :4]
-        scores = y[:, :, 4:5] * y[:, :, 5:]
+    layout = layout_of(head)
+    box = y[:, :, layout.box]
+    scores = y[:, :, layout.objectness] * y[:, :, layout.classes]
+    if layout.uncertainties:
+        certainty = 1 - y[:, :, layout.uncertainties].mean(2)[:, :, None]
+        scores = scores * certainty
     if head.options.get("new_coords"):
-        growth = 4 * box[:, :, 2:] * box[:, :, 2:]
+        growth = 4 * box[:, :, WIDTH:] * box[:, :, WIDTH:]
     else:
-        growth = library.exp(box[:, :, 2:])
+        growth = library.exp(box[:, :, WIDTH:])
     unit = (width, height) if head.kind == "region" else image[:0:-1]
     row_anchors = np.repeat(anchors(head) / unit, height * width, axis=0)
     row_cells = np.tile(cells(height, width).reshape(-1, 2), (count, 1))
-    centres = (box[:, :, :2] + _constant(row_cells, library)) / _constant((width, height), library)
+    centres_in_cells = box[:, :, CENTRE] + _constant(row_cells, library)
+    centres = centres_in_cells / _constant((width, height), library)
     return centres, growth * _constant(row_anchors, library), scores
 
 
@@ -66,11 +67,11 @@ def _decode_grid(head: Layer, output: Array, library: ModuleType) -> Rows:
     rows = side**2 * head["num"]
     classes_end = side**2 * count
     boxes_start = classes_end + rows
-    flat = output.reshape(-1, boxes_start + 4 * rows)
+    flat = output.reshape(-1, boxes_start + BOX_ENTRIES * rows)
     classes = flat[:, :classes_end].reshape(-1, side**2, 1, count)
     confidence = flat[:, classes_end:boxes_start].reshape(-1, side**2, head["num"], 1)
-    box = flat[:, boxes_start:].reshape(-1, rows, 4)
+    box = flat[:, boxes_start:].reshape(-1, rows, BOX_ENTRIES)
     row_cells = np.repeat(cells(side, side).reshape(-1, 2), head["num"], axis=0)
-    centres = (box[:, :, :2] + _constant(row_cells, library)) / side
-    sizes = box[:, :, 2:] * box[:, :, 2:] if head["sqrt"] else box[:, :, 2:]
+    centres = (box[:, :, CENTRE] + _constant(row_cells, library)) / side
+    sizes = box[:, :, WIDTH:] * box[:, :, WIDTH:] if head["sqrt"] else box[:, :, WIDTH:]
     return centres, sizes, (confidence * classes).reshape(-1, rows, count)

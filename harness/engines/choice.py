@@ -158,6 +158,7 @@ def _native(settings: Settings, to_run: bool, *notes: str) -> Tapped:
 
 
 def _in_container(settings: Settings, client: "DockerClient") -> Tapped:
+    """Return the original darknet in a container, whose image is built if need be."""
     from harness.engines.container import Container, is_local
 
     tag = recipe.build_image(settings, client)

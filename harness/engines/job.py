@@ -18,8 +18,9 @@ from harness.errors import EngineError
 from harness.forks.fork import Fork
 from harness.forks.tidy import tidied
 from harness.formats import cfg
-from harness.formats.layer import Layer
+from harness.formats.layer import COLOUR_CHANNELS, Layer
 from harness.formats.network import Network, named_file
+from harness.formats.weights import FLOAT_BYTES
 from harness.images import to_input
 
 CFG = "net.cfg"
@@ -62,12 +63,13 @@ class Job:
         Those for the rest of a cfg's batch are never touched, and so do not count.
         """
         outputs = sum(math.prod(layer.shape) for layer in self.net.layers)
-        return _BASE_MEMORY + 4 * (_WEIGHT_COPIES * self.net.floats + _OUTPUT_COPIES * outputs)
+        floats = _WEIGHT_COPIES * self.net.floats + _OUTPUT_COPIES * outputs
+        return _BASE_MEMORY + FLOAT_BYTES * floats
 
     def add_image(self, pixels: np.ndarray) -> None:
         """Store H×W×C pixels without loss: as a picture where darknet's loader can take one."""
         height, width, channels = pixels.shape
-        if pixels.dtype == np.uint8 and channels == 3:
+        if pixels.dtype == np.uint8 and channels == COLOUR_CHANNELS:
             name = f"{len(self.images)}.ppm"
             data = b"P6\n%d %d\n255\n" % (width, height) + pixels.tobytes()
         else:

@@ -12,7 +12,7 @@ from harness.engines.job import cores
 from harness.errors import BadInput
 from harness.files import StrPath, existing
 from harness.formats import onnx_layout as layout
-from harness.formats.layer import Shape, dims
+from harness.formats.layer import BATCH_AXES, Shape, dims
 from harness.images import FITS
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -83,8 +83,10 @@ class OnnxModel:
         return {name: np.atleast_1d(output)[:1] for name, output in outputs.items()}
 
     def _only_input(self) -> Any:
+        """Return the file's input. Refuses any but a single batch of images, in floats."""
         inputs = self._session.get_inputs()
-        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _INPUT_TYPES:
+        takes_one_batch = len(inputs) == 1 and len(inputs[0].shape) == BATCH_AXES
+        if not takes_one_batch or inputs[0].type not in _INPUT_TYPES:
             found = "; ".join(f"{each.type} {each.shape}" for each in inputs) or "none"
             raise BadInput(
                 f"{self.path}: expected one input of floats, as batch×channels×height×width, "

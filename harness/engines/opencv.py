@@ -23,9 +23,8 @@ from harness.engines.opencv_reader import Plan
 from harness.engines.records import CANDIDATES, END, Record, read_records
 from harness.errors import EngineError
 from harness.forks.known import OPENCV
+from harness.formats.head_layout import PLAIN_LAYOUT
 from harness.formats.kinds import ACTIVATIONS
-
-_FIRST_SCORE = 5
 
 
 def users_opencv() -> Any:
@@ -144,5 +143,6 @@ def _with_candidates(outputs: Iterator[Record], job: Job) -> Iterator[Record]:
 
 def candidates_of(head_outputs: Iterable[np.ndarray], classes: int) -> Candidates:
     """Read OpenCV's heads, which it has decoded already: a box, objectness and scores a row."""
-    rows = np.vstack([np.reshape(each, (-1, _FIRST_SCORE + classes)) for each in head_outputs])
-    return Candidates(rows[:, :4], rows[:, _FIRST_SCORE:])
+    entries = PLAIN_LAYOUT.entry_count(classes)
+    rows = np.vstack([np.reshape(each, (-1, entries)) for each in head_outputs])
+    return Candidates(rows[:, PLAIN_LAYOUT.box], rows[:, PLAIN_LAYOUT.classes])

@@ -57,6 +57,7 @@ def make_variables(settings: Settings) -> list[str]:
 
 
 def _require_tools(settings: Settings) -> None:
+    """Refuse to build darknet on a machine that lacks a program that the build needs."""
     if missing := [tool for tool in ("gcc", "make", "tar", "xz") if not shutil.which(tool)]:
         raise EngineError(
             f"Darknet cannot be built here without {' and '.join(missing)}. Install gcc, make and "
@@ -170,6 +171,7 @@ def _build_lines(
 
 
 def _image_advice(broken_helpers: list[str]) -> str:
+    """Return what to try when the container's image cannot be built."""
     advice = (
         "If the base image cannot be pulled, name another with --base-image. If the source cannot "
         "be fetched, pass --source. Or use --engine native."

@@ -4,9 +4,9 @@ The function named for a fork is its `Fork.command_line`. It returns the end of 
 starts with "The command line of ...", or "" if nothing is wrong.
 """
 
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.formats.network import Network
 
-_COLOUR_CHANNELS = 3
 _MOST_PICTURE_CHANNELS = 4  # red, green, blue and alpha
 
 
@@ -20,7 +20,7 @@ def alexeyab(net: Network) -> str:
         return "prints no boxes for a [detection] layer"
     if not net.heads:
         return _loads_three_channels(net)
-    if channels < _COLOUR_CHANNELS:
+    if channels < COLOUR_CHANNELS:
         return "can crash when it draws a box on a grey image"
     return "loads at most four channels" if channels > _MOST_PICTURE_CHANNELS else ""
 
@@ -33,9 +33,9 @@ def hank(net: Network) -> str:
 
 def _loads_three_channels(net: Network) -> str:
     channels = net.shape[0]
-    if channels == _COLOUR_CHANNELS:
+    if channels == COLOUR_CHANNELS:
         return ""
     if channels == 1:
         return "feeds the red channel in place of grey"
-    fate = "reads past the image" if channels > _COLOUR_CHANNELS else "never sees the last"
+    fate = "reads past the image" if channels > COLOUR_CHANNELS else "never sees the last"
     return f"always loads three channels, so the network {fate}"

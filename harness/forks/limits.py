@@ -37,6 +37,7 @@ def hank(net: Network, layer: Layer) -> Problems:
 
 
 def opencv(net: Network, layer: Layer) -> Problems:
+    """Yield what OpenCV's reader cannot compute of this layer, each with the key at fault."""
     input_layers = [net.layers[index] for index in layer.input_indices if index != IMAGE]
     if layer.kind == "shortcut" and (len(layer.inputs) > 2 or _adds_other_sizes(layer)):
         yield "from", "adds only two layers of one size"

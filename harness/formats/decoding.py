@@ -12,11 +12,23 @@ from harness.formats.network import Network
 
 ANCHOR_SLACK = 1e-3  # half precision keeps an anchor to about one part in a thousand
 SCALE_SLACK = 1e-3  # of scale_x_y. It moves a centre by half of this, in cells
+V5_SCALE = 2.0  # the scale_x_y of YOLOv5, whose centres reach half a cell beyond their own
+_SHOWN_DECIMALS = 4  # of an anchor in a message
 
 
 def anchors(head: Layer) -> np.ndarray:
     """Return the (width, height) of each anchor that this head uses, in the cfg's own unit."""
     return np.reshape(head["anchors"], (-1, 2))[list(head["mask"])]
+
+
+def anchors_text(sizes: np.ndarray) -> str:
+    """Write anchors for a message, as a cfg lists them."""
+    return format_value(sizes.astype(float).round(_SHOWN_DECIMALS).ravel().tolist())
+
+
+def mean_area(sizes: np.ndarray) -> float:
+    """Return the mean area of anchors that are given as rows of width and height."""
+    return float(sizes.prod(1).mean())
 
 
 def same_anchors(first: np.ndarray, second: np.ndarray) -> bool:
@@ -73,8 +85,8 @@ def decoding_differences(
         yield Difference(Cause.BOX_DECODING, head.index, message, fix)
     if not same_anchors(wanted.anchors, found.anchors):
         unit = _anchor_unit(net, head)
-        picked = format_value((found.anchors / unit).round(4).ravel().tolist())
-        used = format_value((wanted.anchors / unit).round(4).ravel().tolist())
+        picked = anchors_text(found.anchors / unit)
+        used = anchors_text(wanted.anchors / unit)
         picks = (
             "the head has" if head.kind == "region" else f"mask={format_value(head['mask'])} picks"
         )

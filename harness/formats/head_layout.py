@@ -22,7 +22,7 @@ FIRST_CLASS = 5
 
 CENTRE = slice(X, Y + 1)
 SIZE = slice(WIDTH, HEIGHT + 1)
-BOX_ENTRIES = 4  # x, y, width and height
+BOX_ENTRIES = 4  # x, y, width and height; or the distances to the left, top, right and bottom
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One layer of a network: what it reads, what it outputs and what it stores."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.errors import BadInput
@@ -9,6 +9,9 @@ from harness.formats.cfg import Section
 
 Shape = tuple[int, int, int]  # channels, height, width
 IMAGE = -1  # stands for the network's input where a layer's index is expected
+COLOUR_CHANNELS = 3  # red, green and blue
+BATCH_AXES = 4  # of a batch of images or of maps: batch, channels, height and width
+KERNEL_AXES = 4  # of a convolution: filters, channels, height and width
 
 
 @dataclass
@@ -40,6 +43,10 @@ class Layer:
     @property
     def is_head(self) -> bool:
         return self.kind in ("yolo", "Gaussian_yolo", "region", "detection")
+
+    def with_options(self, **options: object) -> "Layer":
+        """Return a copy with these options changed. Its shapes are not worked out again."""
+        return replace(self, options=self.options | options)
 
     def line(self, key: str = "") -> int:
         """Return the line of `key` in the cfg, or the header's if the section lacks that key."""

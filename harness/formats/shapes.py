@@ -37,6 +37,7 @@ def same(layer: Layer) -> Shape:
 
 
 def convolutional(layer: Layer) -> Shape:
+    """Settle the padding and the dilation as darknet's parser does, and list the arrays."""
     channels = layer.inputs[0][0]
     filters = layer["filters"]
     size = layer["size"]

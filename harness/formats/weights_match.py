@@ -7,6 +7,7 @@ import numpy as np
 from harness.causes import Cause, Difference
 from harness.console import listed
 from harness.errors import BadInput
+from harness.formats.layer import KERNEL_AXES
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.formats.weights import FLOAT_BYTES, LONG_HEADER_BYTES, WeightsFile
@@ -149,7 +150,7 @@ def _channels_explaining(net: Network, surplus: int) -> int | None:
     if not net.weighted:
         return None
     kernel = net.weighted[0].arrays.get("kernel", ())
-    if len(kernel) != 4 or kernel[1] != net.shape[0]:
+    if len(kernel) != KERNEL_AXES or kernel[1] != net.shape[0]:
         return None
     bytes_per_channel = FLOAT_BYTES * math.prod(kernel) // net.shape[0]
     more, rest = divmod(surplus, bytes_per_channel)

@@ -7,16 +7,15 @@ from PIL import Image
 
 from harness.errors import BadInput
 from harness.files import StrPath
-from harness.formats.layer import dims
+from harness.formats.layer import COLOUR_CHANNELS, dims
 from harness.images import pictures
 from harness.images.tiff import lzw_samples
 
 MAX_VALUES = 600_000_000  # 200 megapixels in colour
-_RGB = 3  # channels
 _RGBA = 4
 
 
-def decode(path: Path, channels: int = _RGB) -> np.ndarray:
+def decode(path: Path, channels: int = COLOUR_CHANNELS) -> np.ndarray:
     """Return height × width × channels: uint8 RGB for a picture, and the values of an array.
 
     `channels` is what the network takes, which decides whether a fourth band is data or alpha.
@@ -28,7 +27,7 @@ def decode(path: Path, channels: int = _RGB) -> np.ndarray:
         if is_tiff and (bands := _bands(path, channels)) is not None:
             return from_array(path, bands)
         with pictures.opened(path) as picture:
-            _check_size(path, (*picture.size, _RGB))
+            _check_size(path, (*picture.size, COLOUR_CHANNELS))
             return pictures.upright_rgb(picture)
     except BadInput:
         raise
@@ -50,7 +49,7 @@ def _bands(path: Path, channels: int) -> np.ndarray | None:
         _check_size(path, series.shape)
         page = series.keyframe
         is_rgba = page.photometric == tifffile.PHOTOMETRIC.RGB and series.shape[2:] == (_RGBA,)
-        is_picture = series.shape[2:] in ((), (_RGB,)) or (is_rgba and channels != _RGBA)
+        is_picture = series.shape[2:] in ((), (COLOUR_CHANNELS,)) or (is_rgba and channels != _RGBA)
         if is_picture and series.dtype.kind == "u" and series.dtype.itemsize <= 2:
             return None
         if is_rgba and page.compression == tifffile.COMPRESSION.LZW:  # as OpenCV saves four bands
@@ -89,7 +88,8 @@ def preview(path: Path, longest: int) -> np.ndarray:
 
 def as_picture(pixels: np.ndarray, longest: int) -> np.ndarray:
     """As `preview`, for an image that is decoded."""
-    pixels = pixels[..., :_RGB] if pixels.shape[2] >= _RGB else pixels[..., [0, 0, 0]]
+    has_colour = pixels.shape[2] >= COLOUR_CHANNELS
+    pixels = pixels[..., :COLOUR_CHANNELS] if has_colour else pixels[..., [0, 0, 0]]
     if pixels.dtype != np.uint8:
         pixels = (pixels.clip(0, 1) * 255).astype(np.uint8)
     ratio = longest / max(pixels.shape[:2])

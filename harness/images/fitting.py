@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.errors import BadInput
 from harness.files import StrPath
-from harness.formats.layer import Shape
+from harness.formats.layer import COLOUR_CHANNELS, Shape
 from harness.images.decoding import decode
 from harness.images.finding import find_images
 from harness.images.resizing import Size, averaged, bilinear, corner_to_corner
@@ -107,9 +107,9 @@ def _with_channels(path: StrPath, pixels: np.ndarray, count: int) -> np.ndarray:
     found = pixels.shape[2]
     if found == count:
         return pixels
-    if found == 1 and count == 3:  # grey is broadcast when it is put on the canvas
+    if found == 1 and count == COLOUR_CHANNELS:  # grey is broadcast when it is put on the canvas
         return pixels
-    if found != 3:
+    if found != COLOUR_CHANNELS:
         raise BadInput(f"{path}: expected {count} channels, as in the cfg, found {found}.")
     if count == 1:
         return _grey(pixels)[..., None]

@@ -13,7 +13,7 @@ from harness.console import progress
 from harness.detection.detections import Candidates, Detections, ImageBoxes
 from harness.detection.suppression import OVERLAP, survivors
 from harness.errors import BadInput, one_of
-from harness.formats.layer import Shape
+from harness.formats.layer import COLOUR_CHANNELS, Shape
 from harness.images import LETTERBOX, STRETCH, Placement, decode, to_input
 from harness.images.decoding import from_array
 from harness.images.fitting import fit_pixels
@@ -26,7 +26,6 @@ Image = Path | np.ndarray
 SCORING_THRESHOLD = 0.001
 SCORING_BOXES = 100
 _READ_AHEAD = 4  # images: enough to keep the network busy, and few enough for memory
-COLOUR_CHANNELS = 3
 _RESIZE_OVERSHOOT = 0.25  # a bicubic resize leaves floats a little outside 0..1
 
 

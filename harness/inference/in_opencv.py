@@ -8,13 +8,12 @@ import numpy as np
 from harness.detection.detections import Candidates
 from harness.engines.folders import scratch
 from harness.engines.job import CFG, WEIGHTS, Job
-from harness.engines.opencv import cannot_run, users_opencv
+from harness.engines.opencv import candidates_of, cannot_run, users_opencv
 from harness.files import link_or_copy
 from harness.forks.known import OPENCV
 from harness.formats.network import Network
 
 _HEAD = "Region"  # OpenCV's type for [yolo] too
-_FIRST_SCORE = 5  # in a row, after the box and its objectness
 
 
 def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Candidates]:
@@ -35,7 +34,6 @@ def opencv_predictor(net: Network, weights: Path) -> Callable[[np.ndarray], Cand
             outputs = model.forward(heads)
         except cv2.error as error:
             raise cannot_run(str(error)) from None
-        rows = np.vstack([np.reshape(each, (-1, _FIRST_SCORE + net.classes)) for each in outputs])
-        return Candidates(rows[:, :4], rows[:, _FIRST_SCORE:])
+        return candidates_of(outputs, net.classes)
 
     return predict

@@ -19,7 +19,7 @@ from harness.errors import BadInput
 from harness.files import StrPath
 from harness.forks.known import OPENCV
 from harness.forks.support import misreadings
-from harness.formats.layer import dims
+from harness.formats.layer import COLOUR_CHANNELS, dims
 from harness.formats.names import Names, find_names
 from harness.formats.network import Network, at_size, read_network
 from harness.formats.onnx_layout import is_onnx
@@ -28,7 +28,7 @@ from harness.formats.weights import WeightsFile
 from harness.formats.weights_match import read_params
 from harness.images import CROP, LETTERBOX, STRETCH
 from harness.inference import in_onnx
-from harness.inference.detector import COLOUR_CHANNELS, Detector, Fit, Runner, one_by_one
+from harness.inference.detector import Detector, Fit, Runner, one_by_one
 from harness.inference.in_darknet import DarknetRunner
 from harness.inference.in_opencv import opencv_predictor
 from harness.inference.request import DetectorFile, DetectorRequest, Kind, kind_of
@@ -125,6 +125,7 @@ def _from_weights(file: Path, request: DetectorRequest, net: Network) -> Detecto
 def _in_engine(
     file: Path, request: DetectorRequest, net: Network, names: Names, engine: Engine
 ) -> Detector:
+    """Return a detector that runs a .weights file in darknet or in OpenCV."""
     about = engine.about
     if about.fork == OPENCV and opencv.users_opencv():
         run = one_by_one(opencv_predictor(net, file), str(file))
@@ -195,6 +196,7 @@ def _from_pytorch(request: DetectorRequest, net: Network | None) -> Detector:
 
 
 def _from_onnx(file: Path, request: DetectorRequest) -> Detector:
+    """Return a detector for an ONNX file. A run on a blank image counts its classes."""
     wanted = (COLOUR_CHANNELS, request.size[1], request.size[0]) if request.size else None
     model = OnnxModel(file, wanted)
     _, height, width = model.shape

@@ -7,6 +7,7 @@ from harness.engines.job import WEIGHTS, Engine, Job
 from harness.engines.settings import Settings
 from harness.errors import EngineError
 from harness.files import link_or_copy
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.formats.weights import WeightsFile, write_weights
 from harness.images.loaders import loader_notes
 from harness.pipeline.findings import Findings
@@ -50,7 +51,8 @@ def stage_job(findings: Findings, folder: Path, images: list[Path]) -> tuple[Job
     timeout = (request.engine or Settings()).timeout
     job = Job(folder, net, timeout, request.threshold or THRESHOLD)
     staged = stage_images(job, images, findings.fit, findings.deployed_fork.aligns_corners)
-    if net.shape[0] == 3 and not request.onnx:  # whoever runs an ONNX file brings their own loader
+    # Whoever runs an ONNX file brings their own loader.
+    if net.shape[0] == COLOUR_CHANNELS and not request.onnx:
         findings.notes += loader_notes(images)
     return job, staged
 

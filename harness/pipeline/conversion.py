@@ -9,7 +9,7 @@ from harness.forks.deploying import renamed, second_cfg_note
 from harness.forks.portability import Portability, portability
 from harness.formats.network import Network
 from harness.formats.params import Params, scaled_back, stored
-from harness.formats.weights import HEADER, WeightsFile, write_weights
+from harness.formats.weights import FLOAT_BYTES, HEADER, WeightsFile, write_weights
 from harness.formats.weights_match import read_params
 from harness.pipeline.deployment import plan_deployment
 from harness.pipeline.fit import fit_claim
@@ -24,8 +24,6 @@ from harness.verify.compare import TOLERANCE
 from harness.verify.dry_run import dry_run
 from harness.verify.other_forks import add_norm_faults, exponents_on_photographs
 from harness.verify.result import FAIL, Result
-
-_FLOAT_BYTES = 4
 
 
 @dataclass
@@ -96,7 +94,7 @@ def to_weights(request: Request) -> Conversion:
         claims.append(fit_claim(replace(source, net=net), forecast.forks[0], forecast.forks, None))
     bundle.write(
         lambda file: write_weights(file, net.weighted, source.params, request.verbatim),
-        size=len(HEADER) + _FLOAT_BYTES * net.floats,
+        size=len(HEADER) + FLOAT_BYTES * net.floats,
     )
     notes += forecast.notes
     if deployment.usage:

@@ -13,6 +13,7 @@ from harness.checkpoint.write import write_pickle, write_safetensors
 from harness.errors import BadInput, inapplicable
 from harness.facts import Basis, Fact
 from harness.files import StrPath
+from harness.formats.implicit import is_implicit_key, neutral_value
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Arrays, Params
@@ -140,9 +141,8 @@ def _with_neutral_implicit_layers(state: dict[str, Tensor]) -> dict[str, Tensor]
     """Make YOLOv7's implicit layers do nothing, since they are folded into the heads already."""
     neutral = {}
     for key, tensor in state.items():
-        if key.endswith(".implicit"):
-            multiplies = ".im." in f".{key}"  # the others add
-            neutral[key] = torch.full_like(tensor, 1 if multiplies else 0)
+        if is_implicit_key(key):
+            neutral[key] = torch.full_like(tensor, neutral_value(key))
     return state | neutral
 
 

@@ -39,6 +39,7 @@ class Reports:
         return outputs
 
     def write(self, result: Result) -> None:
+        """Write each report that was asked for. The summary is appended to its file."""
         if self.json:
             write_bytes(self.json, data.as_json(result))
         if self.junit:

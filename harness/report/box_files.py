@@ -10,13 +10,12 @@ import numpy as np
 from harness.datasets.yolo_text import dump_labels
 from harness.errors import BadInput
 from harness.files import StrPath, write_bytes
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.formats.outputs import Output, guard, marked_output
 from harness.inference.detector import Image, pixels_of
 from harness.inference.results import Detected
 from harness.report import boxes
 from harness.report.picture import MOST_IMAGES
-
-_COLOUR_CHANNELS = 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,7 @@ class BoxFiles:
         guard(_picture_output(path) for path in pictures if os.path.exists(path))
 
     def write(self, result: Detected) -> None:
+        """Write each file of boxes, labels or pictures that was asked for."""
         for folder in filter(None, (self.labels_folder, self.pictures_folder)):
             os.makedirs(folder, exist_ok=True)
         if self.json:
@@ -69,7 +69,7 @@ class BoxFiles:
         return boxes.as_sheet([boxes.tile(self._pixels(index), found) for index, found in first])
 
     def _pixels(self, index: int) -> np.ndarray:
-        return pixels_of(self.images[index], "An image", _COLOUR_CHANNELS)
+        return pixels_of(self.images[index], "An image", COLOUR_CHANNELS)
 
     def _paths_in(self, folder: StrPath | None, suffix: str) -> list[Path]:
         """Return a path for each image, named as it is. Arrays are numbered from 1."""

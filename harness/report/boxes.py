@@ -37,6 +37,7 @@ def method_rows(method: Method) -> list[Row]:
 
 
 def text(result: Detected) -> str:
+    """Return what `detect` prints: each image's boxes, and how they were found."""
     lines = list(result.notes)
     for number, image in enumerate(result.images, 1):
         title = image.path or f"Image {number}"

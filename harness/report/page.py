@@ -44,6 +44,7 @@ def render(template: str, **values: object) -> bytes:
 
 
 def as_html(result: Result) -> bytes:
+    """Return the page that --html writes for a check."""
     return render(
         "page.html",
         result=result,

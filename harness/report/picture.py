@@ -75,6 +75,7 @@ def contact_sheet(tiles: list[np.ndarray]) -> np.ndarray:
 
 
 def _tile(image: ImageResult) -> np.ndarray:
+    """Return a small copy of the image, with darknet's boxes drawn over PyTorch's."""
     tile = Image.fromarray(on_a_tile(preview(Path(image.path), SIDE)))
     scale = SIDE / max(image.size)
     sides = (image.torch, TORCH, _THICK_LINE), (image.darknet, DARKNET, THIN_LINE)

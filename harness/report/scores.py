@@ -44,6 +44,7 @@ def class_rows(result: Evaluation) -> list[list[ClassScore]]:
 
 
 def text(result: Evaluation) -> str:
+    """Return what `evaluate` prints: a row for each class, and then the overall scores."""
     names = ["class", *(score.name for score in result.classes)]
     width = min(max(map(len, names)), _WIDEST_NAME_COLUMN)
     header = f"  {'class':{width}}   boxes    AP50      AP"
@@ -71,6 +72,7 @@ def _points(classes: Sequence[ClassScore]) -> str:
 
 
 def as_html(result: Evaluation) -> bytes:
+    """Return the page that --html writes for an evaluation."""
     from harness.report.page import render, thumbnail
 
     return render(

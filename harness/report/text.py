@@ -133,6 +133,7 @@ def text(result: Result) -> str:
 
 
 def _image_lines(result: Result) -> list[str]:
+    """Return a line for each image that is shown, and one on how the images were fitted."""
     if not result.images:
         return []
     images = images_to_show(result, MOST_IMAGES)

@@ -13,21 +13,18 @@ from torch import Tensor
 from harness.causes import Cause
 from harness.facts import Fact
 from harness.formats.cfg import format_value
-from harness.formats.decoding import is_assembled
-from harness.formats.layer import Layer
+from harness.formats.decoding import V5_SCALE, is_assembled
+from harness.formats.layer import COLOUR_CHANNELS, Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, Params
 from harness.images import LETTERBOX, STRETCH
 from harness.reference.module import Darknet
+from harness.sources.statistics.common_scalings import IMAGENET_MEAN, IMAGENET_STD
 
-_COLOUR_CHANNELS = 3
 _ULTRALYTICS_EPS = 1e-3  # TensorFlow's too
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_STD = (0.229, 0.224, 0.225)
 _MOST_HEADS_TO_PERMUTE = 3  # four have 23 other orders, so there only the reverse is tried
-_V5_SCALE = 2.0  # YOLOv5's scale_x_y
 # As new_coords and scale_x_y: YOLOv3's formulas, YOLOv5's, and each with the other's centres.
-_DECODINGS = ((False, 1.0), (True, _V5_SCALE), (False, _V5_SCALE), (True, 1.0))
+_DECODINGS = ((False, 1.0), (True, V5_SCALE), (False, V5_SCALE), (True, 1.0))
 _CONVERT_AGAIN = "Convert the checkpoint with {}. `convert` makes one of a .weights file."
 
 
@@ -62,7 +59,7 @@ class Alternative:
 
 def alternatives(net: Network, params: Mapping[int, Params], stated: Way) -> Iterator[Alternative]:
     """Yield each way that differs in one fact from the `stated` one, and suits this network."""
-    if net.shape[0] == _COLOUR_CHANNELS:
+    if net.shape[0] == COLOUR_CHANNELS:
         yield from _other_inputs(stated)
     if any(each.normalised for each in params.values()):
         yield _other_epsilon(net, params, stated)
@@ -73,6 +70,8 @@ def alternatives(net: Network, params: Mapping[int, Params], stated: Way) -> Ite
 
 
 def _other_inputs(stated: Way) -> Iterator[Alternative]:
+    """Yield the usual other inputs of a colour model: BGR, and ImageNet's normalisation."""
+
     def prepared(prepare: Callable[[Tensor], Tensor]) -> Way:
         return replace(stated, body=replace(stated.body, prepare=prepare))
 
@@ -84,15 +83,15 @@ def _other_inputs(stated: Way) -> Iterator[Alternative]:
         _CONVERT_AGAIN.format("--bgr, or without it if you passed it"),
         prepared(lambda image: image.flip(1)),
     )
-    mean = torch.tensor(_IMAGENET_MEAN).view(-1, 1, 1)
-    std = torch.tensor(_IMAGENET_STD).view(-1, 1, 1)
+    mean = torch.tensor(IMAGENET_MEAN).view(-1, 1, 1)
+    std = torch.tensor(IMAGENET_STD).view(-1, 1, 1)
     yield Alternative(
         Fact.INPUT_SCALING,
         Cause.NORMALISATION,
         0,
         "ImageNet's normalisation",
         _CONVERT_AGAIN.format(
-            f"--mean {format_value(_IMAGENET_MEAN)} --std {format_value(_IMAGENET_STD)}"
+            f"--mean {format_value(IMAGENET_MEAN)} --std {format_value(IMAGENET_STD)}"
         ),
         prepared(lambda image: (image - mean) / std),
     )
@@ -110,6 +109,7 @@ def _other_epsilon(net: Network, params: Mapping[int, Params], stated: Way) -> A
 
 
 def _other_fit(stated: Way) -> Alternative:
+    """Return stretching as the alternative to letterboxing, and letterboxing to any other fit."""
     if stated.body.fit == LETTERBOX:
         fit = STRETCH
         title = "stretched images"
@@ -133,7 +133,7 @@ def _other_masks(stated: Way) -> Iterator[Alternative]:
         changed = [(head, new) for head, new in assigned if new != tuple(head["mask"])]
         if not changed or not all(_can_take(head, new) for head, new in changed):
             continue
-        others = [_with_options(head, mask=new) for head, new in assigned]
+        others = [head.with_options(mask=new) for head, new in assigned]
         edits = [f"mask={format_value(new)} at line {head.line('mask')}" for head, new in changed]
         first_changed, _ = changed[0]
         yield Alternative(
@@ -165,11 +165,7 @@ def _other_decodings(net: Network, stated: Way) -> Iterator[Alternative]:
             activation = "logistic" if new_coords else "linear"
             fix += f", and activation={activation} in the layer before each"
         heads = [
-            _with_options(head, new_coords=int(new_coords), scale_x_y=scale) for head in net.heads
+            head.with_options(new_coords=int(new_coords), scale_x_y=scale) for head in net.heads
         ]
         way = replace(stated, heads=heads)
         yield Alternative(Fact.DECODING, Cause.BOX_DECODING, first.index, title, f"{fix}.", way)
-
-
-def _with_options(head: Layer, **options: object) -> Layer:
-    return replace(head, options=head.options | options)

@@ -122,6 +122,7 @@ def _add_images(run: _Run, data: DataSet, keep_boxes: bool) -> None:
 
 
 def _score(run: _Run, data: DataSet) -> Score:
+    """Sum up a run's precision curves, for each class and over all of them."""
     counts = Counter(label for image in run.card.images for label in image.wanted.tolist())
     classes = [
         ClassScore(

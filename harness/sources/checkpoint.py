@@ -4,9 +4,10 @@ from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.mapping import Method, map_checkpoint
 from harness.checkpoint.units import Unit
 from harness.facts import Basis, Fact
+from harness.formats.implicit import with_implicit_folded
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.formats.params import Arrays, Params, per_filter
+from harness.formats.params import Arrays, Params
 from harness.sources.added_layers import added_params, with_floors
 from harness.sources.exported import repeat_export_changes
 from harness.sources.request import SourceRequest
@@ -45,17 +46,5 @@ def _arrays(checkpoint: Checkpoint, unit: Unit, layer: Layer) -> Arrays:
     for name, key in unit.keys.items():
         array = checkpoint.array(key)
         arrays[name] = array.reshape(layer.arrays.get(name, array.shape))
-    return _with_implicit_folded(checkpoint, unit, arrays)
-
-
-def _with_implicit_folded(checkpoint: Checkpoint, unit: Unit, arrays: Arrays) -> Arrays:
-    """Fold YOLOv7's implicit tensors into W and b. Its heads compute im · (W · (x + ia) + b)."""
-    implicit = {name: checkpoint.array(key).ravel() for name, key in unit.implicit.items()}
-    folded = dict(arrays)
-    if "ia" in implicit:
-        matrix = folded["kernel"].reshape(unit.shape[:2])
-        folded["bias"] = folded["bias"] + matrix @ implicit["ia"]
-    if "im" in implicit:
-        folded["bias"] = folded["bias"] * implicit["im"]
-        folded["kernel"] = folded["kernel"] * per_filter(implicit["im"], folded["kernel"])
-    return folded
+    implicit = {name: checkpoint.array(key) for name, key in unit.implicit.items()}
+    return with_implicit_folded(arrays, implicit)

@@ -9,12 +9,11 @@ from torch import nn
 from harness.checkpoint.load import Checkpoint, plain_key
 from harness.checkpoint.unpickle import attributes, small_array
 from harness.errors import BadInput
-from harness.formats.layer import Shape, dims
+from harness.formats.layer import COLOUR_CHANNELS, Shape, dims
 from harness.sources.records.code_bases import fitting, joined_names
 from harness.tracing.recording.model import Model, whole_modules
 
 MAX_INPUT = 1 << 26  # values
-RGB = 3
 _FOCUS_PIXELS = 4  # YOLOv5's first versions stack this many pixels before their first convolution
 _MOST_IMAGE_CHANNELS = 4  # as in RGBA. More are taken for pixels that the model has stacked
 _MOST_STRIDES = 8  # one for each head. A longer `stride` is something else
@@ -33,7 +32,7 @@ def input_shape(
         notes.append(f"The input is {size[0]}x{size[1]}, {origin}. --size chooses another.")
     if channels is None:
         channels = _default_channels(module, size)
-        if channels != RGB:
+        if channels != COLOUR_CHANNELS:
             notes.append(f"The input's channels are {channels}, as the first convolution shows.")
     return _checked_shape(channels, size), notes
 
@@ -104,13 +103,13 @@ def _default_channels(module: nn.Module, size: Size) -> int:
     to try.
     """
     first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
-    if first is None or first.in_channels == RGB:
-        return RGB
-    for channels in (RGB, first.in_channels, first.in_channels // _FOCUS_PIXELS):
+    if first is None or first.in_channels == COLOUR_CHANNELS:
+        return COLOUR_CHANNELS
+    for channels in (COLOUR_CHANNELS, first.in_channels, first.in_channels // _FOCUS_PIXELS):
         if _runs(module, channels, size):
             return channels
     # None of them runs. Tracing will explain why, on the likeliest.
-    return first.in_channels if first.in_channels <= _MOST_IMAGE_CHANNELS else RGB
+    return first.in_channels if first.in_channels <= _MOST_IMAGE_CHANNELS else COLOUR_CHANNELS
 
 
 def _runs(module: nn.Module, channels: int, size: Size) -> bool:

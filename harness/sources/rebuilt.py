@@ -16,8 +16,7 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Fact
 from harness.files import StrPath
-from harness.formats.layer import Shape, dims
-from harness.sources.input_shape import RGB
+from harness.formats.layer import COLOUR_CHANNELS, Shape, dims
 from harness.sources.pretraining import require_current_record
 from harness.sources.records.recorded_scaling import RecordedScaling, scaling_in
 from harness.sources.request import SourceRequest
@@ -90,7 +89,7 @@ def read_with_recorded_scaling(
     if request.mean or request.std:
         return read(request)
     holders: list[object] = [*whole_modules(module), checkpoint.modules[""]]
-    record = scaling_in(holders, channels) or scaling_in(holders, RGB)
+    record = scaling_in(holders, channels) or scaling_in(holders, COLOUR_CHANNELS)
     if not record or not record.rescales:
         return read(request)
     if request.trust_cfg:

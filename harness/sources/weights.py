@@ -6,6 +6,7 @@ from pathlib import Path
 from harness.causes import Cause, Difference
 from harness.checkpoint.audit import State, audit
 from harness.facts import Basis, Fact
+from harness.formats.layer import KERNEL_AXES
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params
 from harness.formats.weights import WeightsFile
@@ -21,7 +22,7 @@ from harness.sources.statistics.order import examine_order
 
 def _from_hwio(arrays: Arrays) -> Arrays:
     """Read a kernel as TensorFlow stores it: by height, width, input and output."""
-    if "kernel" not in arrays or arrays["kernel"].ndim != 4:
+    if "kernel" not in arrays or arrays["kernel"].ndim != KERNEL_AXES:
         return arrays
     filters, channels, height, width = arrays["kernel"].shape
     as_stored = arrays["kernel"].reshape(height, width, channels, filters)

@@ -13,6 +13,7 @@ from harness.surgery.heads import Heads
 from harness.tracing.heads.grids import raw_heads
 
 _NEW_HEAD = "new_head"
+_VECTOR_OR_MAP = (1, 3)  # their numbers of axes, without the batch
 
 
 def detach_heads(traces: Traces, heads: Heads) -> None:
@@ -97,7 +98,7 @@ def _append(traces: Traces, classes: int) -> None:
     module = traces.module
     traced = traces.inference
     shapes = [output.shape[1:] for output in traced.outputs]
-    if len(shapes) != 1 or len(shapes[0]) not in (1, 3) or hasattr(module, _NEW_HEAD):
+    if len(shapes) != 1 or len(shapes[0]) not in _VECTOR_OR_MAP or hasattr(module, _NEW_HEAD):
         raise BadInput(
             "Expected a backbone that returns one vector or one map, found "
             f"{listed([dims(shape) for shape in shapes]) or 'none'}. Wrap it in a module that does."

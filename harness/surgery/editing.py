@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from harness.console import listed, say
 from harness.formats.layer import dims
 from harness.surgery.metadata import ATTRIBUTES
-
-# The attributes in which a module registers things. Any other is assigned to, and never edited.
-_REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
+from harness.torch_private import EDITED_TABLES
 
 
 @contextmanager
@@ -41,7 +39,9 @@ class _Snapshot:
         self.parts = dict(module.named_modules())
         self.tensors = _tensors(module)
         self.attributes = {path: dict(vars(part)) for path, part in self.parts.items()}
-        registries = [vars(part).get(name) for part in self.parts.values() for name in _REGISTRIES]
+        registries = [
+            vars(part).get(name) for part in self.parts.values() for name in EDITED_TABLES
+        ]
         self.registries = [(own, dict(own)) for own in registries if isinstance(own, dict)]
 
     def restore(self) -> None:

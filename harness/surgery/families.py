@@ -10,12 +10,11 @@ from typing import Any
 from torch import nn
 
 from harness.errors import BadInput
-from harness.formats import shapes
+from harness.formats.head_layout import BOX_ENTRIES, layout_of
 from harness.reference.module import Darknet
 from harness.reference.read_back import kernel_of, matching_network
 from harness.surgery.heads import Head, Heads, width_of
 from harness.surgery.network import require_changeable_head
-from harness.tracing.heads.branches import BOX_ENTRIES
 
 
 def is_a(part: nn.Module, package: str, *names: str) -> bool:
@@ -123,6 +122,6 @@ def _darknet_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
         is_plain = kernel is not None and getattr(feeder, "bn", None) is None
         require_changeable_head(net, head, is_plain)
         assert kernel is not None
-        box_entries = shapes.entries(head) - net.classes
+        box_entries = layout_of(head).first_class
         heads.append(Head(paths[kernel], len(head["mask"]), box_entries, scores_boxes=True))
     return Heads(net.classes, heads, is_detector=True)

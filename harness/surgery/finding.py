@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from harness.console import listed
 from harness.errors import BadInput
+from harness.formats.head_layout import FIRST_CLASS
 from harness.formats.layer import dims
 from harness.formats.params import NORM_TENSORS
 from harness.surgery import last_layers, slots
@@ -21,9 +22,12 @@ from harness.surgery.dataflow import (
 from harness.surgery.heads import Head, Heads, width_of
 from harness.tracing.heads.anchor_attributes import declared_anchors
 from harness.tracing.heads.attributes import declared_classes
-from harness.tracing.heads.grids import FIRST_CLASS, raw_heads
+from harness.tracing.heads.grids import raw_heads
 from harness.tracing.recording.model import Model
 from harness.tracing.recording.record import Trace, Value, ancestry, trace
+
+# Batch, candidates and entries; or batch, anchors, rows, columns and entries.
+_AXES_WITH_ROWS = (3, 5)
 
 
 class Traces:
@@ -121,12 +125,9 @@ def _anchor_counts(
 
 
 def _row_length(traced: Trace) -> int:
-    """Return the number of entries in a row of a YOLO's output, or 0 if no output has rows.
-
-    The axes are batch, candidates and entries, or batch, anchors, rows, columns and entries.
-    """
+    """Return the number of entries in a row of a YOLO's output, or 0 if no output has rows."""
     for output in traced.outputs:
-        if len(output.shape) in (3, 5):
+        if len(output.shape) in _AXES_WITH_ROWS:
             return output.shape[-1]
     return 0
 

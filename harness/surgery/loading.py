@@ -9,7 +9,7 @@ from harness.checkpoint.load import is_bookkeeping, load_checkpoint
 from harness.console import listed
 from harness.errors import BadInput
 from harness.files import StrPath
-from harness.formats.layer import dims
+from harness.formats.layer import KERNEL_AXES, dims
 from harness.surgery import rules
 from harness.surgery.dataflow import Size, first_layers
 from harness.surgery.editing import to_array
@@ -96,7 +96,7 @@ def load_matching(
 def _channels_differ(stored: dict[str, Tensor], own: dict[str, Tensor]) -> bool:
     """Whether any convolution's kernel is stored for another number of input channels."""
     return any(
-        tensor.ndim == 4 and key in own and own[key].shape[1:2] != tensor.shape[1:2]
+        tensor.ndim == KERNEL_AXES and key in own and own[key].shape[1:2] != tensor.shape[1:2]
         for key, tensor in stored.items()
     )
 

@@ -8,11 +8,10 @@ from torch import nn
 
 from harness.checkpoint.load import NAME_KEYS, name_list
 from harness.errors import BadInput
+from harness.formats.head_layout import BOX_ENTRIES, FIRST_CLASS
 from harness.reference.module import Darknet
 from harness.reference.read_back import matching_network
 from harness.surgery import rules
-from harness.tracing.heads.branches import BOX_ENTRIES
-from harness.tracing.heads.grids import FIRST_CLASS
 from harness.tracing.recording.model import whole_modules
 
 _CLASS_COUNTS = ("nc", "num_classes", "n_classes", "classes", "num_columns")  # the last is SSD's

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from harness.errors import BadInput
-from harness.formats import cfg, shapes
+from harness.formats import cfg
+from harness.formats.head_layout import layout_of
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network, parse_network
 from harness.formats.params import Params
@@ -114,7 +115,7 @@ def _head_filters(net: Network, head: Layer, plan: list[int]) -> np.ndarray:
     """Plan the filters of the convolution before a detector's head."""
     feeder = net.layers[head.input_indices[0]]
     require_changeable_head(net, head, feeder.kind == "convolutional" and feeder["groups"] == 1)
-    box_entries = shapes.entries(head) - net.classes
+    box_entries = layout_of(head).first_class
     return rules.plan_filters(plan, net.classes, len(head["mask"]), box_entries)
 
 

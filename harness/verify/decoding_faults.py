@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +11,7 @@ from harness.detection.detections import Candidates
 from harness.detection.heads import decode
 from harness.formats.cfg import format_value
 from harness.formats.decoding import anchors
+from harness.formats.head_layout import SIZE, layout_of
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.reference.operations import OPERATIONS
@@ -100,9 +100,9 @@ class _HeadComparison:
         head = self.head
         x = self.x
         if _NO_SCALE in mistakes:
-            head = _with_options(head, scale_x_y=1)
+            head = head.with_options(scale_x_y=1)
         if _NO_SOFTMAX in mistakes:
-            head = _with_options(head, softmax=0)
+            head = head.with_options(softmax=0)
         if _DOUBLE_SIGMOID in mistakes:
             x = x.sigmoid()
         activate = _without_sigmoid if _NO_SIGMOID in mistakes else OPERATIONS[head.kind]
@@ -113,9 +113,9 @@ class _HeadComparison:
         output = y.numpy().copy()
         if _NO_OBJECTNESS in mistakes:
             by_anchor = output.reshape(len(head["mask"]), -1, *head.shape[1:])
-            by_anchor[:, -head["classes"] - 1] = 1
+            by_anchor[:, layout_of(head).objectness] = 1
         if _EXP in mistakes or _SQUARE in mistakes:
-            head = _with_options(head, new_coords=_SQUARE in mistakes)
+            head = head.with_options(new_coords=_SQUARE in mistakes)
         return decode(head, output, self.net.shape)
 
     @np.errstate(all="ignore")
@@ -124,13 +124,14 @@ class _HeadComparison:
         if self.head.kind == "detection":
             return []
         own = anchors(self.head)
-        ratios = (self.found.boxes[:, 2:] / self.expected.boxes[:, 2:]).reshape(len(own), -1, 2)
+        ratios = (self.found.boxes[:, SIZE] / self.expected.boxes[:, SIZE]).reshape(len(own), -1, 2)
         factors = np.median(ratios, axis=1)
         if not self._mostly_agree(np.abs(ratios / factors[:, None] - 1)):
             return []
         return [float(f"{size:.4g}") for size in (own * factors).ravel()]
 
     def _anchor_fault(self, used: list[float], mistakes: list[str]) -> Difference:
+        """Describe the file's other anchors, and any mistakes that it makes besides."""
         own = format_value(anchors(self.head).ravel().tolist())
         message = (
             f"{self.head.place('anchors')}: the head has the anchors {own}, and the ONNX file "
@@ -160,13 +161,9 @@ def _possible_mistakes(head: Layer) -> list[str]:
     return mistakes
 
 
-def _with_options(head: Layer, **options: object) -> Layer:
-    return replace(head, options=head.options | options)
-
-
 def _without_sigmoid(head: Layer, x: Tensor) -> Tensor:
     """Activate a head with no sigmoid. With new_coords=1 that undoes the layer before's."""
     if head.options.get("new_coords"):
         x = x.logit()
     scale = head.options.get("scale_x_y", 1)
-    return OPERATIONS["yolo"](_with_options(head, new_coords=1, scale_x_y=scale), x)
+    return OPERATIONS["yolo"](head.with_options(new_coords=1, scale_x_y=scale), x)

@@ -8,7 +8,7 @@ import PIL
 import torch
 
 from harness.engines.job import Description
-from harness.formats.weights import HEADER, WeightsFile
+from harness.formats.weights import FLOAT_BYTES, HEADER, WeightsFile
 from harness.sources.source import Source
 from harness.verify.result import LayerResult
 from harness.verify.verdict import Judgement
@@ -36,7 +36,7 @@ def layers(
             layer.kind,
             layer.line(),
             keys.get(layer.index),
-            header + 4 * layer.start if layer.arrays else None,
+            header + FLOAT_BYTES * layer.start if layer.arrays else None,
             errors.get(layer.index),
         )
         for layer in source.net.layers

@@ -135,6 +135,7 @@ def _output_of(layer: Layer, job: Job, image: str, params: Mapping[int, Params])
 def _epsilon_fault(
     layer: Layer, params: Mapping[int, Params], about: Description, drift: float
 ) -> Difference:
+    """Describe how the fork's batch norm divides otherwise than the model's."""
     epsilons = {f"{own.eps:g}" for own in params.values() if own.normalised}
     message = (
         f"{layer.place()}: the layout is right, but {about.fork.title} divides by "

@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.console import listed
-from harness.formats.layer import Layer
+from harness.formats.layer import KERNEL_AXES, Layer
 from harness.formats.network import Network
 from harness.formats.params import DARKNET_EPS, MIDDLE_EPS, Arrays, Params, as_original_cpu, stored
 from harness.formats.weights import WeightsFile
@@ -57,7 +57,7 @@ def wrong_filters(layer: Layer, found: Arrays, params: Params) -> np.ndarray:
 def _filter_rows(params: Params, count: int) -> np.ndarray:
     """Return each filter's weights and bias as a row, with its batch norm folded in."""
     arrays = params.arrays
-    is_local = "kernel" in arrays and arrays["kernel"].ndim > 4
+    is_local = "kernel" in arrays and arrays["kernel"].ndim > KERNEL_AXES
     if "mix" in arrays or is_local:  # these have no filters to tell apart, so they are one row
         return np.hstack([arrays[name].ravel() for name in sorted(arrays)])[None]
     identity = {"kernel": np.ones((count, 1), np.float32)}  # for a batch norm on its own

@@ -12,10 +12,10 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.console import listed
-from harness.formats.layer import IMAGE, Layer
+from harness.formats.layer import IMAGE, KERNEL_AXES, Layer
 from harness.formats.network import Network
 from harness.formats.params import Arrays, Params, stored
-from harness.formats.weights import WeightsFile
+from harness.formats.weights import FLOAT_BYTES, WeightsFile
 
 ROUNDING = 1e-4  # relative; room for a converter's own float32 arithmetic
 _AS_GOOD_AS_ZERO = 1e-12
@@ -145,9 +145,9 @@ def _kernel_in_another_layout(suspect: Suspect) -> Difference | None:
     found = suspect.found["kernel"]
     kernel = suspect.wanted["kernel"]
     fix = "Write it as PyTorch holds it: filters, channels, height, width (OIHW), not flipped."
-    if kernel.ndim == 4:
+    if kernel.ndim == KERNEL_AXES:
         # Where an axis has length 1 several orders fit, so the named ones are tried first.
-        for axes in (*_NAMED_LAYOUTS, *itertools.permutations(range(4))):
+        for axes in (*_NAMED_LAYOUTS, *itertools.permutations(range(KERNEL_AXES))):
             if _close(found, kernel.transpose(axes)):
                 letters = "".join("OIHW"[axis] for axis in axes)
                 how = _NAMED_LAYOUTS.get(axes, f"in {letters} order")
@@ -164,7 +164,7 @@ def another_layers_arrays(suspect: Suspect) -> Difference | None:
         if other is suspect.layer or not _starts_here(suspect, other):
             continue
         what = f"these are the arrays of {other} ({suspect.params[other.index].key})"
-        is_short = suspect.file.size < suspect.file.header.size + 4 * net.floats
+        is_short = suspect.file.size < suspect.file.header.size + FLOAT_BYTES * net.floats
         if is_short and other.index > suspect.layer.index:
             what = f"this layer is left out; {what}"
             return suspect.fault(Cause.LAYER_SKIPPED, what, "Write every layer.")

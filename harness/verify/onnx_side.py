@@ -56,6 +56,7 @@ class OnnxSide(Side):
         self._ends = {layer.index for layer in (*net.heads, *plain_outputs(net).values())}
 
     def run(self, x: Tensor, emit: Emit) -> Candidates | None:
+        """Emit every layer for one image, and record how far the file is from the reference."""
         image = x.numpy()
         own = self._plain_outputs(image)
         ends: Outputs = {}

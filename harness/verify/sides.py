@@ -11,6 +11,7 @@ from torch import Tensor
 from harness.detection.detections import Candidates
 from harness.forks.builds import EXP_SIGNS, observed_layers
 from harness.formats.decoding import Decoding
+from harness.formats.head_layout import FIRST_CLASS
 from harness.formats.ignored_class import SURE_LOGIT, class_filters
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
@@ -18,7 +19,6 @@ from harness.formats.params import Params
 from harness.reference.module import Block, Darknet
 from harness.sources.source import Source
 from harness.tracing.heads.branches import JoinedHead, branches_of
-from harness.tracing.heads.grids import FIRST_CLASS
 from harness.tracing.matching.bind import Binding
 from harness.tracing.matching.differences import squashes
 from harness.tracing.recording.record import Op, Value, run

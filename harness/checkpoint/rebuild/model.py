@@ -70,6 +70,7 @@ class _Builder:
         return self.built[id(thing)]
 
     def _new_value(self, thing: Any, place: str, depth: int) -> Any:
+        """Rebuild one pickled value. Anything but data, tensors and modules is withheld."""
         if isinstance(thing, Tensor):
             return self._tensor(thing, place)
         if isinstance(thing, torch.device):
@@ -97,6 +98,7 @@ class _Builder:
         )
 
     def _tensor(self, tensor: Tensor, place: str) -> Tensor:
+        """Return a plain copy of a dense tensor, in float32 if it holds floats."""
         plain = Tensor.detach(tensor)  # without the attributes and hooks that the file gave it
         if plain.layout != torch.strided or plain.is_meta or plain.is_quantized or plain.is_nested:
             raise CannotRebuild(f"{place} is no dense tensor. Save the model before quantising it.")

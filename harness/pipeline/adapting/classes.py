@@ -47,6 +47,7 @@ def is_class_number(item: int | str) -> bool:
 
 
 def _class_number(item: int | str, names: list[str]) -> int:
+    """Return the number of a class that is given by its number, or by its name in any case."""
     if is_class_number(item):
         return int(item)
     wanted = str(item).strip().casefold()

@@ -53,6 +53,7 @@ def read_model(
 def _from_weights(
     file: StrPath, net: Network, for_training: bool, keeps_bytes: bool
 ) -> StoredModel:
+    """Read a .weights file. For training, undo any scaling up, unless its bytes are to be kept."""
     model = StoredModel(net, read_params(WeightsFile(file), net, partial=True))
     if not for_training or not any(map(is_scaled_up, model.params.values())):
         return model

@@ -7,17 +7,13 @@ from collections.abc import Iterable
 import numpy as np
 
 from harness.checkpoint.units import HEAD
-from harness.formats.decoding import anchors
+from harness.formats.decoding import anchors, mean_area
 from harness.formats.layer import Layer
 from harness.sources.records.anchor_records import (
     AnchorRecord,
     are_close,
 )
-from harness.sources.records.head_habits import (
-    coarsest_first,
-    mean_area,
-    yolo_heads,
-)
+from harness.sources.records.head_habits import coarsest_first, yolo_heads
 from harness.sources.source import Source
 
 ByHead = dict[int, np.ndarray]  # widths and heights, by the index of their head

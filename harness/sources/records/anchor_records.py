@@ -11,6 +11,7 @@ from harness.checkpoint.settings import numbers_in
 from harness.checkpoint.unpickle import attributes, small_array
 from harness.sources.records.pickled import own_modules
 from harness.sources.source import Source
+from harness.torch_private import BUFFERS_TABLE
 
 NAMES = ("anchors", "anchor_vec", "anchor_wh", "anchor_grid")
 MOST_NUMBERS = 256  # a larger tensor is a grid of boxes, and no list of anchors
@@ -60,7 +61,7 @@ def _model_records(checkpoint: Checkpoint) -> Iterator[AnchorRecord]:
     held: dict[tuple[str, str], object] = {}
     for path, module in checkpoint.modules.items():
         state = attributes(module)
-        for holder in (state, attributes(state.get("_buffers"))):
+        for holder in (state, attributes(state.get(BUFFERS_TABLE))):
             held |= {(path, name): holder[name] for name in NAMES if name in holder}
     for key, tensor in checkpoint.tensors.items():
         owner, _, name = key.rpartition(".")

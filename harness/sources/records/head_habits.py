@@ -8,13 +8,17 @@ import numpy as np
 
 from harness.causes import Cause, Difference
 from harness.formats.cfg import format_value
-from harness.formats.decoding import Decoding, anchors, decoding_differences
+from harness.formats.decoding import (
+    Decoding,
+    anchors,
+    anchors_text,
+    decoding_differences,
+    mean_area,
+)
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.records.code_bases import CodeBase
 from harness.sources.source import Source
-
-_ANCHOR_DECIMALS = 4  # in a message
 
 
 def yolo_heads(net: Network) -> list[Layer]:
@@ -23,11 +27,6 @@ def yolo_heads(net: Network) -> list[Layer]:
 
 def coarsest_first(heads: list[Layer]) -> list[Layer]:
     return sorted(heads, key=lambda head: head.shape[2])
-
-
-def mean_area(sizes: np.ndarray) -> float:
-    """Return the mean area of anchors that are given as rows of width and height."""
-    return float(sizes.prod(1).mean())
 
 
 def finer_head_with_larger_anchors(heads: list[Layer]) -> Layer | None:
@@ -50,11 +49,6 @@ def anchor_options(heads: list[Layer], wanted: Mapping[int, np.ndarray]) -> str:
     return (
         f"--anchors {anchors_text(np.vstack(tables))} --masks {'/'.join(map(format_value, masks))}"
     )
-
-
-def anchors_text(sizes: np.ndarray) -> str:
-    """Write anchors as a cfg lists them."""
-    return format_value(sizes.astype(float).round(_ANCHOR_DECIMALS).ravel().tolist())
 
 
 def head_habits(source: Source, base: CodeBase, who: str) -> Iterator[Difference]:

@@ -8,6 +8,7 @@ from torch import nn
 from harness.checkpoint.load import Checkpoint, plain_key
 from harness.checkpoint.unpickle import attributes
 from harness.sources.source import Source
+from harness.torch_private import CHILDREN_TABLE
 
 Modules = dict[str, Any]  # a pickled model's, by their dotted paths. The whole model is at "".
 
@@ -82,7 +83,7 @@ def has_padding_modules(modules: Modules) -> bool:
 
 
 def children(module: object) -> dict[str, object]:
-    found = attributes(settings(module).get("_modules"))
+    found = attributes(settings(module).get(CHILDREN_TABLE))
     return {name: child for name, child in found.items() if isinstance(name, str)}
 
 

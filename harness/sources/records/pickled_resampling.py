@@ -161,6 +161,7 @@ def _compare(layer: Layer, module: object) -> Iterator[Difference]:
 
 
 def _compare_pool_padding(layer: Layer, state: dict[Any, Any]) -> Iterator[Difference]:
+    """Yield a difference if a pickled pool pads otherwise than the cfg's layer."""
     padding = height_and_width(state.get("padding"))
     if not padding or padding[0] != padding[1]:
         return

@@ -9,7 +9,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.load import Checkpoint
 from harness.facts import Basis, Fact
 from harness.formats.cfg import format_value
-from harness.formats.decoding import anchors
+from harness.formats.decoding import anchors, anchors_text
 from harness.formats.layer import Layer
 from harness.sources.records.anchor_readings import (
     ByHead,
@@ -27,7 +27,6 @@ from harness.sources.records.anchor_records import (
 )
 from harness.sources.records.head_habits import (
     anchor_options,
-    anchors_text,
     finer_head_with_larger_anchors,
     yolo_heads,
 )
@@ -66,6 +65,7 @@ def anchor_differences(source: Source, in_cells: bool) -> list[Difference]:
 
 
 def _compare_records(source: Source, checkpoint: Checkpoint, in_cells: bool) -> _Findings:
+    """Find which heads the checkpoint's records of anchors confirm, and which they contradict."""
     heads = yolo_heads(source.net)
     findings = _Findings()
     confirmed_by_model: set[int] = set()

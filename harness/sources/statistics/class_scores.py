@@ -8,12 +8,11 @@ from collections.abc import Iterator
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import AuditRun
-from harness.formats.cfg import format_value
-from harness.formats.decoding import Decoding
+from harness.formats.decoding import Decoding, anchors_text
+from harness.formats.head_layout import FIRST_CLASS, OBJECTNESS
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.statistics.head_outputs import MAX_TRAINED_OBJECTNESS, HeadOutput, head_outputs
-from harness.tracing.heads.grids import FIRST_CLASS, OBJECTNESS
 
 # These were set on the tuning models in docs/audit.md. A head has to pass all three limits of one
 # kind. Sums and means are those of the cells with the highest objectness.
@@ -24,7 +23,6 @@ MIN_SOFTMAX_SUM = 1.5  # of its logits' sigmoids. Below this, a few classes coul
 MAX_SOFTMAX_MEAN_LOGIT = 0.5  # on either side of 0
 MAX_SOFTMAX_VARIANCE_RATIO = 0.5
 
-_ANCHOR_DECIMALS = 4
 _OVERRIDE = "If the cfg is right, pass --trust-cfg."
 
 
@@ -69,6 +67,7 @@ def _variance_ratio(output: HeadOutput) -> float:
 
 
 def _needs_sigmoids(head: Layer, score_sum: float) -> Difference:
+    """Describe a head that takes a softmax over classes that were trained with sigmoids."""
     message = (
         f"{head.place('softmax')}: the cfg takes a softmax over the classes, but they were trained "
         f"with a sigmoid each: on photographs, those add up to {score_sum:.2f} without "
@@ -82,6 +81,7 @@ def _needs_sigmoids(head: Layer, score_sum: float) -> Difference:
 
 
 def _needs_softmax(net: Network, head: Layer, score_sum: float) -> Difference:
+    """Describe a head that takes sigmoids of classes that were trained under a softmax."""
     message = (
         f"{head.place()}: this head takes a sigmoid of each class, but they were trained under a "
         f"softmax: on photographs, a box's class scores add up to {score_sum:.1f} instead of 1."
@@ -101,8 +101,8 @@ def _region_keys(net: Network, head: Layer) -> str:
     """Return the keys of a [region] for this [yolo] head. A [region] counts anchors in cells."""
     cell_width = net.shape[2] / head.shape[2]
     cell_height = net.shape[1] / head.shape[1]
-    anchors = (Decoding.of(net, head).anchors / (cell_width, cell_height)).round(_ANCHOR_DECIMALS)
+    anchors = Decoding.of(net, head).anchors / (cell_width, cell_height)
     return (
-        f"anchors={format_value(anchors.ravel().tolist())} num={len(anchors)} "
+        f"anchors={anchors_text(anchors)} num={len(anchors)} "
         f"classes={head['classes']} coords=4 softmax=1"
     )

@@ -7,13 +7,14 @@ from harness.sources.scaling import Scaling
 
 BYTE_STD = 0.00392157  # 1 / 255, as the user would type it
 IMAGENET = "ImageNet's mean and deviation"
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 _COMMON = {
     "plain 0..1": SourceRequest(),
     "0..255": SourceRequest(std=(BYTE_STD,)),
-    IMAGENET: SourceRequest(mean=_IMAGENET_MEAN, std=(0.229, 0.224, 0.225)),
+    IMAGENET: SourceRequest(mean=IMAGENET_MEAN, std=IMAGENET_STD),
     "-1..1": SourceRequest(mean=(0.5,), std=(0.5,)),
-    "0..255 less ImageNet's mean": SourceRequest(mean=_IMAGENET_MEAN, std=(BYTE_STD,)),
+    "0..255 less ImageNet's mean": SourceRequest(mean=IMAGENET_MEAN, std=(BYTE_STD,)),
     "-0.5..0.5": SourceRequest(mean=(0.5,)),
 }
 _OPTION_DIGITS = 6  # as many as BYTE_STD has

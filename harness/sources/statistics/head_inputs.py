@@ -13,13 +13,13 @@ import numpy as np
 from harness.checkpoint.means import channel_means
 from harness.checkpoint.misfit import SIGNIFICANT, TINY
 from harness.checkpoint.statistics import AuditRun
+from harness.formats.head_layout import OBJECTNESS
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 from harness.sources.statistics.concatenations import reversed_concatenation
 from harness.sources.statistics.head_outputs import plain_heads
-from harness.tracing.heads.grids import OBJECTNESS
 
 MIN_ANTICORRELATION = 4.0  # standard errors. An untrained head gets so far once in 30,000 times
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from harness.checkpoint.statistics import AuditRun
+from harness.formats.head_layout import BOX_ENTRIES, OBJECTNESS
 from harness.formats.layer import Layer
 from harness.formats.network import Network
-from harness.tracing.heads.grids import OBJECTNESS
 
 # A mean over photographs. It separates untrained heads, at 0.5, from trained ones, which stay at
 # or below 0.12 in the tuning models of docs/audit.md.
@@ -18,7 +18,6 @@ MAX_TRAINED_OBJECTNESS = 0.25
 # The top cells are meant to be those on objects, and enough of them for an average.
 TOP_SHARE = 0.01
 MIN_TOP_CELLS = 20
-_BOX_COORDS = 4  # a [region] may have more, and then its objectness is elsewhere
 _LOGIT_EPS = 1e-7  # about float32's resolution near 1
 
 
@@ -56,7 +55,8 @@ def plain_heads(net: Network) -> Iterator[tuple[Layer, Layer]]:
         if head.kind not in ("yolo", "region"):
             continue
         feeder = net.layers[head.input_indices[0]]
-        has_plain_boxes = head.options.get("coords", _BOX_COORDS) == _BOX_COORDS
+        # A [region] may have more, and then its objectness is elsewhere.
+        has_plain_boxes = head.options.get("coords", BOX_ENTRIES) == BOX_ENTRIES
         if has_plain_boxes and feeder.kind == "convolutional":
             yield head, feeder
 

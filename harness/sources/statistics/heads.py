@@ -11,9 +11,9 @@ from torch import Tensor
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import AuditRun
+from harness.formats.head_layout import CENTRE, FIRST_CLASS, OBJECTNESS, PLAIN_LAYOUT
 from harness.formats.network import Network
 from harness.sources.statistics.head_outputs import MAX_TRAINED_OBJECTNESS, HeadOutput, head_outputs
-from harness.tracing.heads.grids import FIRST_CLASS, OBJECTNESS, X, Y
 
 # These were set on the tuning models in docs/audit.md. First, means of a sigmoid over photographs:
 HIGHEST_SEEN_OBJECTNESS = 0.12  # of any trained head
@@ -54,7 +54,7 @@ def _high_objectness(output: HeadOutput, is_confirmed: bool) -> str | None:
     means = output.means
     highest = float(means[:, OBJECTNESS].max())
     some_entry_is_always_low = means.amax(0).min() < NEAR_ZERO
-    some_centre_is_low = means[:, [X, Y]].min() < NEAR_ZERO
+    some_centre_is_low = means[:, CENTRE].min() < NEAR_ZERO
     in_all_anchors = output.mean_objectness > MAX_TRAINED_OBJECTNESS and some_entry_is_always_low
     in_one_anchor = highest > MAX_TRAINED_OBJECTNESS and some_centre_is_low
     if not (in_all_anchors or (is_confirmed and in_one_anchor)):
@@ -67,7 +67,7 @@ def _scores_in_a_box(output: HeadOutput, is_confirmed: bool) -> str | None:
 
     The centre by itself is no evidence, since it may lean so far in a set of like images.
     """
-    is_low = output.means[:, :OBJECTNESS] < MIN_BOX_ENTRY
+    is_low = output.means[:, PLAIN_LAYOUT.box] < MIN_BOX_ENTRY
     low_centres, low_sizes = is_low.split(2, dim=1)
     anchors_with_scores = low_centres.all(1) & low_sizes.any(1)
     is_trained = is_confirmed or output.means.median() < NEAR_ZERO

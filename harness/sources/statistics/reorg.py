@@ -104,6 +104,7 @@ def _shuffle_difference(layer: Layer) -> Difference:
 
 
 def _order_question(layer: Layer) -> str:
+    """Ask the user whether the training code reorders values as this layer does."""
     sentences = [
         f"{layer.place()}: cannot tell whether the training code moved the values as darknet does "
         "here. Most PyTorch code does not, and the boxes would differ.",

@@ -52,6 +52,7 @@ def _cfg_line(key: str, value: str | int) -> str:
 
 
 def _message(net: Network, finding: Finding) -> str:
+    """Say which value fits the statistics better than the cfg's, where, and by how much."""
     rival = finding.rival
     first = net.layers[finding.layers[0].index]
     where = "here"
@@ -70,6 +71,7 @@ def _message(net: Network, finding: Finding) -> str:
 
 
 def _fix_in_cfg(net: Network, finding: Finding) -> str:
+    """Return the advice that puts the better value into the cfg."""
     rival = finding.rival
     if rival.value == HARD_SWISH:
         return "Darknet has no such activation. Use `export --model`, which builds it from others."

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from harness.causes import Cause, Difference
 from harness.checkpoint.statistics import AuditRun
-from harness.formats.decoding import Decoding, decoding_differences
+from harness.formats.decoding import V5_SCALE, Decoding, decoding_differences
+from harness.formats.head_layout import HEIGHT, OBJECTNESS, WIDTH
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.statistics.head_outputs import MAX_TRAINED_OBJECTNESS, HeadOutput, head_outputs
-from harness.tracing.heads.grids import HEIGHT, OBJECTNESS, WIDTH
 
-V5_SCALE = 2.0  # the scale_x_y that goes with YOLOv5's sizes
 # These were set on the tuning models in docs/audit.md.
 MIN_OBJECTNESS = 0.1  # from which an anchor counts as seeing an object
 MIN_GAPS = 30  # fewer give no reliable median
@@ -73,6 +72,7 @@ def _other_formula(decoding: Decoding) -> Decoding:
 def _difference(
     net: Network, heads: list[Layer], stated_gap: float, other_gap: float, drafted: bool
 ) -> Difference:
+    """Describe heads whose anchors agree better on sizes under the other formula."""
     version = "v3" if Decoding.of(net, heads[0]).v5 else "v5"
     message = (
         f"{heads[0].place()}: on photographs, two anchors that see one object agree on its size "

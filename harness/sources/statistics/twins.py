@@ -32,6 +32,7 @@ def check_twins(source: Source, request: SourceRequest, audit: Audit) -> None:
 def _question(
     source: Source, request: SourceRequest, audit: Audit, first: Layer, second: Layer
 ) -> str:
+    """Ask the user which tensors belong to two layers that nothing tells apart."""
     assert source.checkpoint
     why = "no batch-norm statistics tell them apart"
     if audit.state == State.CANNOT_TELL:

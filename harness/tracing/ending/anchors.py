@@ -12,7 +12,7 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
 from harness.formats.cfg import format_value
-from harness.formats.decoding import Decoding
+from harness.formats.decoding import Decoding, anchors_text, mean_area
 from harness.tracing.heads.anchor_attributes import DeclaredAnchors, may_be_shared
 from harness.tracing.heads.anchor_conventions import (
     Unit,
@@ -20,7 +20,6 @@ from harness.tracing.heads.anchor_conventions import (
     in_conventional_order,
     likely_units,
     mask_for,
-    mean_area,
     pixels_per,
 )
 from harness.tracing.heads.attributes import (
@@ -33,7 +32,6 @@ from harness.tracing.heads.evidence import BoxEvidence
 from harness.tracing.heads.loaded import FROM_ITS_CFG
 from harness.tracing.recording.record import Value
 
-_SHOWN_DECIMALS = 4  # of an anchor in a message, as in `decoding_differences`
 _EVEN_SPLIT = Claim(Fact.MASKS, Basis.GUESSED, "an even split, the smallest on the finest grid")
 
 
@@ -56,7 +54,7 @@ class Anchors:
     @property
     def options(self) -> str:
         """The command-line options that state these anchors and masks."""
-        numbers = format_value(self.table.round(_SHOWN_DECIMALS).ravel().tolist())
+        numbers = anchors_text(self.table)
         return f"--anchors {numbers} {_masks_option(self.masks)}"
 
 

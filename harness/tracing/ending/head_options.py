@@ -40,6 +40,7 @@ class HeadOptions:
             raise BadInput(f"Expected --scale-xy above 0, such as 1.05, found {self.scale_xy}.")
 
     def _require_valid_anchors(self) -> None:
+        """Refuse --anchors unless they are pairs of positive sizes, in pixels."""
         if len(self.anchors) % 2 or not all(map(_is_positive_float32, self.anchors)):
             raise BadInput(
                 "Expected --anchors to be pairs of widths and heights above 0, in pixels, found "

@@ -5,16 +5,14 @@ No run can show how such heads are decoded. So the user is asked wherever a gues
 
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
-from harness.formats.decoding import Decoding
+from harness.formats.decoding import V5_SCALE, Decoding
+from harness.formats.head_layout import FIRST_CLASS
 from harness.tracing.ending.anchors import AmbiguousAnchors, Anchors, read_anchors
 from harness.tracing.ending.endings import Ending, FoundEnding, Heads, require_expressible
 from harness.tracing.ending.head_options import HeadOptions, stated_anchors
 from harness.tracing.heads.branches import JoinedHead
 from harness.tracing.heads.evidence import BoxEvidence
 from harness.tracing.heads.family import yolov5_signs
-from harness.tracing.heads.grids import FIRST_CLASS
-
-_V5_SCALE = 2.0  # YOLOv5's centres reach half a cell beyond their own
 
 
 def raw_ending(evidence: BoxEvidence, options: HeadOptions) -> FoundEnding:
@@ -31,7 +29,7 @@ def raw_ending(evidence: BoxEvidence, options: HeadOptions) -> FoundEnding:
         raise BadInput(" ".join(questions))
 
     is_v5 = options.decode == "v5"
-    default_scale = _V5_SCALE if is_v5 else 1.0
+    default_scale = V5_SCALE if is_v5 else 1.0
     scale = float(options.scale_xy or default_scale)
     decodings = [Decoding(own, scale, is_v5, bool(options.softmax)) for own in anchors.by_head]
     require_expressible(evidence, decodings)

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 import numpy as np
 
-from harness.formats.decoding import ANCHOR_SLACK
+from harness.formats.decoding import ANCHOR_SLACK, mean_area
 from harness.tracing.heads.anchor_attributes import DeclaredAnchors
 from harness.tracing.heads.attributes import Masks
 from harness.tracing.heads.grids import strides_of, width_and_height
@@ -46,10 +46,6 @@ def pixels_per(unit: Unit, trace: Trace, heads: list[Value]) -> np.ndarray:
         return strides_of(trace, heads)
     size = width_and_height(trace.image) if unit == Unit.SHARES else (1, 1)
     return np.tile(size, (len(heads), 1))
-
-
-def mean_area(anchors: np.ndarray) -> float:
-    return float(anchors.prod(1).mean())
 
 
 def coarser_is_larger(by_head: list[np.ndarray], heads: list[Value]) -> bool:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from harness.errors import BadInput
+from harness.formats.head_layout import BOX_ENTRIES
+from harness.formats.layer import BATCH_AXES
 from harness.tracing.recording.record import Op, Value
 
-BOX_ENTRIES = 4  # x, y, width and height; or the distances to the left, top, right and bottom
 _FEWEST_BINS = 2  # with one bin there is no distribution, and the branch is a plain box
 
 
@@ -75,7 +76,7 @@ class JoinedHead(Value):
 
 def is_feature_map(value: Value) -> bool:
     """Whether its axes are batch, channels, height and width."""
-    return len(value.shape) == 4
+    return len(value.shape) == BATCH_AXES
 
 
 def branches_of(heads: Sequence[Value]) -> list[Value]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.detection.heads import cells
+from harness.formats.head_layout import FIRST_CLASS
 from harness.tracing.heads.branches import branches_of, is_feature_map
 from harness.tracing.lowering import movement
 from harness.tracing.recording.record import Op, Trace, Value, ancestry
@@ -14,8 +15,6 @@ from harness.tracing.recording.record import Op, Trace, Value, ancestry
 KERNELS = ("convolution", "addmm", "mm")  # the operations of convolutions and linear layers
 _SCALINGS = ("native_batch_norm", "add", "mul")  # those of batch norms and implicit layers
 _CORNER_MATRIX = (4, 4)  # YOLOv7 turns its rows of boxes into corners with a matrix of this shape
-# The entries of one candidate, in darknet's order. The classes come last.
-X, Y, WIDTH, HEIGHT, OBJECTNESS, FIRST_CLASS = range(6)
 
 
 @dataclass(frozen=True)

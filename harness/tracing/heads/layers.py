@@ -11,8 +11,8 @@ import numpy as np
 
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
-from harness.tracing.heads.branches import BOX_ENTRIES, JoinedHead, branches_of
-from harness.tracing.heads.grids import X, Y
+from harness.formats.head_layout import BOX_ENTRIES, X, Y
+from harness.tracing.heads.branches import JoinedHead, branches_of
 from harness.tracing.lowering import functions, graph
 from harness.tracing.lowering.functions import mixed
 from harness.tracing.lowering.graph import Node

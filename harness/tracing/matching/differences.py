@@ -90,6 +90,7 @@ def layer_differences(net: Network, layer: Layer, cfg_node: Node, node: Node) ->
 
 
 def _difference(layer: Layer, node: Node, contrast: _Contrast) -> Difference:
+    """Describe a contrast, with its place in the cfg and its place in the model."""
     op = node.origin
     if contrast.cause == Cause.ACTIVATION and node.activator:
         op = node.activator
@@ -119,6 +120,7 @@ def _activation_contrast(
 
 
 def _pool_contrast(layer: Layer, cfg_node: Node, node: Node) -> _Contrast | None:
+    """Return how a pool's size or padding differs from the model's, if either does."""
     if layer.kind not in ("maxpool", "local_avgpool"):
         return None
     if pool_size(cfg_node) != pool_size(node):
@@ -145,6 +147,7 @@ def _first_window_centre(pool: Node) -> int:
 
 
 def _first_option_contrast(layer: Layer, node: Node) -> _Contrast | None:
+    """Return the first option that differs. One that is absent has its neutral value."""
     neutral_options = _NEUTRAL_OPTIONS | _NEUTRAL_OPTIONS_BY_KIND.get(layer.kind, {})
     for key, neutral in neutral_options.items():
         in_cfg = layer.options.get(key, neutral)

@@ -86,6 +86,7 @@ class _Summary:
 
 
 def _summaries(ends: list[Node], shape_of: Callable[[Node], WeightShape]) -> dict[Node, _Summary]:
+    """Summarise each node with all that feeds it, so that two graphs' nodes can be compared."""
     nodes = in_order(ends)
     readers = Counter(input_node for node in nodes for input_node in node.inputs)
     summaries: dict[Node, _Summary] = {}
@@ -209,6 +210,7 @@ class _Matcher:
                 raise self._mismatch(cfg_node, model_node)
 
     def _require_same_weights(self, cfg_node: Node, model_node: Node) -> None:
+        """Refuse a pair whose kinds or shapes differ, or whose layer has another partner."""
         kinds = {cfg_node.kind, model_node.kind}
         are_one_matrix = kinds == {"connected", "convolutional"} and cfg_node.shape[1:] == (1, 1)
         same_kind = len(kinds) == 1 or are_one_matrix

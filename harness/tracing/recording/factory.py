@@ -22,6 +22,7 @@ class Factory:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read MODULE:FACTORY, which arguments in brackets may follow."""
         target, bracket, rest = text.partition("(")
         path, _, name = target.strip().rpartition(":")
         if not path or not name:

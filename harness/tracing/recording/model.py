@@ -42,6 +42,7 @@ class Model:
             return list(_tensors(self.module(x)))
 
     def _preprocessed(self, images: Tensor) -> Tensor:
+        """Apply --mean, --std and --bgr to a batch of darknet's input."""
         channels = images.shape[1]
         for option, values in (("--mean", self.mean), ("--std", self.std)):
             divides_by_zero = option == "--std" and 0 in values
@@ -140,6 +141,7 @@ def _is_float32_on_cpu(module: nn.Module) -> bool:
 
 
 def _build(model: str | Callable[[], nn.Module], seed: int) -> nn.Module:
+    """Call the user's factory with seeded generators. Any failure in it is bad input."""
     factory = Factory.parse(model) if isinstance(model, str) else model
     try:
         with users_code():

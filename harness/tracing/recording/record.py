@@ -220,6 +220,7 @@ class _Recorder(DispatchMode):
         return result
 
     def _record(self, op: Op, result: Any) -> None:
+        """Add an operation to the trace, with a value for each tensor that it gave."""
         op.module = self.module_stack[-1]
         op.source = call_site()
         self.ops.append(op)

@@ -48,6 +48,7 @@ def _rewritten(old: Node, fork: str, widest_short_clamp: float) -> Node:
 
 
 def _rewritten_layer(node: Node, fork: str) -> Node:
+    """Return the node, or an equivalent if it needs another form in this fork."""
     options = node.options
     match node.kind:
         case "batchnorm":  # only one fork can run it by itself

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from harness.errors import BadInput
 from harness.formats import cfg
+from harness.formats.head_layout import PLAIN_LAYOUT
 from harness.formats.kinds import KINDS
 from harness.formats.layer import IMAGE
 from harness.tracing.ending.endings import Ending, Heads
@@ -17,7 +18,6 @@ Options = dict[str, object]  # a section's keys and values, in the order in whic
 
 _COPYING_POOL = {"size": 1, "stride": 1}  # a [maxpool] that gives its input back
 _KEYS_WITH_DEFAULTS = ("groups", "group_id", "dilation", "scale_wh")  # written only if they differ
-_BOX_AND_OBJECTNESS = 5  # the entries of each anchor before its classes
 _ANCHOR_DECIMALS = 5  # far finer than a pixel, and short enough to read
 
 
@@ -173,11 +173,11 @@ def _window_options(node: Node) -> Options:
 
 
 def _yolo_options(node: Node, heads: Heads, position: int) -> Options:
+    """Return the keys of the [yolo] section for the head at `position` among the heads."""
     mask = heads.masks[position]
     decoding = section_decoding(heads.decodings[position])
-    entries, remainder = divmod(node.shape[0], len(mask))
-    classes = entries - _BOX_AND_OBJECTNESS
-    if remainder or classes < 1:
+    classes = PLAIN_LAYOUT.class_count(node.shape[0], len(mask))
+    if node.shape[0] % len(mask) or classes < 1:
         raise BadInput(
             f"{node.origin.place()}: expected {len(mask)} × (5 + classes) channels for "
             f"{len(mask)} anchors, found {node.shape[0]}. Check --anchors and --masks."

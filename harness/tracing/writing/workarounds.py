@@ -28,7 +28,11 @@ class Workarounds:
 
     @classmethod
     def seen_in(cls, net: Network) -> "Workarounds":
-        """Return those that a cfg seems to have been written with."""
+        """Return those that a cfg seems to have been written with.
+
+        This goes by the layers alone, since a cfg may have lost its comments, and matching the
+        graphs confirms the guess. `sources.added_layers` has no graph, so it needs the comments.
+        """
         pads_pools = any(_is_padded(net, layer) for layer in net.layers)
         swishes = enumerate(swish_layers(net))
         floored = frozenset(position for position, layer in swishes if _is_floored(net, layer))

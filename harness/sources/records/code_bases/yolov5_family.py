@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from harness.formats.implicit import FIRST_HEAD_KEYS
 from harness.sources.records.code_bases.description import (
     CodeBase,
     LoneClass,
@@ -9,7 +10,7 @@ from harness.sources.records.code_bases.description import (
 
 _DETECT_ANCHORS = r"\d+\.anchors$"
 _DETECT_CONV = r"\d+\.m\.0\.weight"
-_IMPLICIT = r"\d+\.i[am]\.0\.implicit"
+_IMPLICIT = rf"\d+\.{FIRST_HEAD_KEYS}"
 _YOLOV5 = CodeBase(
     "ultralytics/yolov5 and its relatives",
     key_patterns=(_DETECT_ANCHORS, _DETECT_CONV),

@@ -3,12 +3,12 @@
 import numpy as np
 
 from harness.formats.decoding import Decoding
+from harness.formats.head_layout import FIRST_CLASS, HEIGHT, OBJECTNESS, PLAIN_LAYOUT, WIDTH, X, Y
 from harness.tracing.heads.boxes.columns import Role, RoleEntries, find_columns
 from harness.tracing.heads.boxes.formula import identify_decodings
 from harness.tracing.heads.boxes.places import BoxPlaces, locate_boxes_by_role
 from harness.tracing.heads.boxes.probe import CandidateProbe
 from harness.tracing.heads.boxes.scores import ScorePlaces, locate_scores
-from harness.tracing.heads.grids import FIRST_CLASS, HEIGHT, OBJECTNESS, WIDTH, X, Y
 
 _ROLE_ENTRIES: RoleEntries = {
     Role.X: X,
@@ -16,7 +16,7 @@ _ROLE_ENTRIES: RoleEntries = {
     Role.WIDTH: WIDTH,
     Role.HEIGHT: HEIGHT,
     Role.OBJECTNESS: OBJECTNESS,
-    Role.CLASSES: slice(FIRST_CLASS, None),
+    Role.CLASSES: PLAIN_LAYOUT.classes,
 }
 
 # The logits of the first and the last class. They rise at the baseline and fall when perturbed, so

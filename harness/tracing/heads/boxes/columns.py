@@ -9,9 +9,9 @@ from enum import IntFlag
 
 import numpy as np
 
+from harness.formats.head_layout import FIRST_CLASS
 from harness.tracing.heads.boxes.errors import Unreadable
 from harness.tracing.heads.boxes.probe import CandidateProbe
-from harness.tracing.heads.grids import FIRST_CLASS
 
 _ALL = slice(None)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from harness.detection.detections import Candidates
 from harness.errors import BadInput
 from harness.formats.decoding import Decoding
+from harness.formats.head_layout import FIRST_CLASS, OBJECTNESS
 from harness.tracing.heads.boxes.anchored import read_anchored
 from harness.tracing.heads.boxes.distances import read_distances
 from harness.tracing.heads.boxes.errors import Misordered, Unreadable
@@ -22,14 +23,7 @@ from harness.tracing.heads.boxes.probe import CandidateProbe, Probe, flat_output
 from harness.tracing.heads.boxes.scores import ScorePlaces, class_probabilities, sigmoid
 from harness.tracing.heads.boxes.signs import box_making_op, selects_rows
 from harness.tracing.heads.branches import JoinedHead, Joining, possible_joinings
-from harness.tracing.heads.grids import (
-    FIRST_CLASS,
-    OBJECTNESS,
-    Grid,
-    grids_of,
-    ops_after,
-    possible_entries,
-)
+from harness.tracing.heads.grids import Grid, grids_of, ops_after, possible_entries
 from harness.tracing.recording.model import Model
 from harness.tracing.recording.record import Op, Trace, Value
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from harness.formats.decoding import Decoding
+from harness.formats.head_layout import BOX_ENTRIES
 from harness.tracing.heads.boxes.columns import Role, find_columns
 from harness.tracing.heads.boxes.errors import Unreadable
 from harness.tracing.heads.boxes.places import BoxPlaces, locate_known_boxes
 from harness.tracing.heads.boxes.probe import CandidateProbe
 from harness.tracing.heads.boxes.scores import ScorePlaces, locate_class_scores
-from harness.tracing.heads.branches import BOX_ENTRIES
 from harness.tracing.heads.grids import Grid, cell_positions, grid_sides
 
 _RANDOM_LOGIT_LIMIT = 4.0  # wide enough to give distances over most of the bins

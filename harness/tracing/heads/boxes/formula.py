@@ -8,16 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from harness.formats.decoding import Decoding
+from harness.formats.head_layout import CENTRE, SIZE
 from harness.tracing.heads.boxes.scores import sigmoid
-from harness.tracing.heads.grids import HEIGHT, WIDTH, Grid, X, Y, cell_positions
+from harness.tracing.heads.grids import Grid, cell_positions
 
 # These have to allow for float32's rounding of a box, and still tell one formula from another.
 _CENTRE_SLACK = 2e-3  # of a cell
 _SIZE_SLACK = 2e-3  # of a size
 _DIGITS = 5  # what float32's rounding leaves of a measured number
-
-_CENTRE = slice(X, Y + 1)
-_SIZE = slice(WIDTH, HEIGHT + 1)
 
 
 def identify_decodings(
@@ -52,16 +50,16 @@ def _head_decoding(
     boxes: np.ndarray,
 ) -> Decoding | None:
     """Return one head's decoding if it is YOLOv3's, YOLOv5's or YOLOX's, and otherwise None."""
-    baseline_sizes = baseline_boxes[:, _SIZE] * image_size
+    baseline_sizes = baseline_boxes[:, SIZE] * image_size
     anchors = baseline_sizes.reshape(grid.anchors, grid.cells, 2).mean(1)
-    sizes_in_anchors = boxes[:, _SIZE] * image_size / anchors.repeat(grid.cells, axis=0)
-    size_logits = logits[:, _SIZE]
+    sizes_in_anchors = boxes[:, SIZE] * image_size / anchors.repeat(grid.cells, axis=0)
+    size_logits = logits[:, SIZE]
     is_v5 = np.allclose(sizes_in_anchors, (2 * sigmoid(size_logits)) ** 2, rtol=_SIZE_SLACK)
     if not is_v5 and not np.allclose(sizes_in_anchors, np.exp(size_logits), rtol=_SIZE_SLACK):
         return None
 
-    offsets = boxes[:, _CENTRE] * (grid.columns, grid.rows) - cell_positions([grid])
-    centre_logits = logits[:, _CENTRE]
+    offsets = boxes[:, CENTRE] * (grid.columns, grid.rows) - cell_positions([grid])
+    centre_logits = logits[:, CENTRE]
     scale = _centre_scale(centre_logits, offsets)
     is_linear = not is_v5 and np.allclose(offsets, centre_logits, rtol=0, atol=_CENTRE_SLACK)
     if scale is None and not is_linear:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.formats.head_layout import FIRST_CLASS, HEIGHT, OBJECTNESS, WIDTH, X, Y
 from harness.tracing.heads.boxes.probe import Probe
-from harness.tracing.heads.grids import FIRST_CLASS, HEIGHT, OBJECTNESS, WIDTH, X, Y
 
 _ELSEWHERE = -1  # in place of a channel, for a number that is not from this head
 _BOX = {X, Y, WIDTH, HEIGHT}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from harness.formats.head_layout import CENTRE, SIZE
 from harness.tracing.heads.boxes.columns import Columns, Role, columns_with_role
 from harness.tracing.heads.boxes.errors import Misordered, Unreadable
 from harness.tracing.heads.grids import Grid, cell_positions, grid_sides
@@ -81,14 +82,14 @@ def locate_boxes_by_role(
     cell_middles = cell_positions(grids) + 0.5
 
     def centre_error(places: BoxPlaces) -> float:
-        centres_in_cells = places.read(baseline_output)[:, :2] * sides
+        centres_in_cells = places.read(baseline_output)[:, CENTRE] * sides
         return np.abs(centres_in_cells - cell_middles).max()
 
     extents = _possible_extents(grids, image_size)
     best = min((BoxPlaces(horizontal, vertical, extent) for extent in extents), key=centre_error)
     if not centre_error(best) <= _FURTHEST_CENTRE:  # this refuses NaN too
         raise Unreadable("the boxes do not lie in their cells, as pixels, shares or cells")
-    anchors = best.read(baseline_output)[:, 2:] * image_size
+    anchors = best.read(baseline_output)[:, SIZE] * image_size
     if not _SMALLEST_ANCHOR <= anchors.min() <= anchors.max() <= _LARGEST_ANCHOR:
         raise Unreadable("the boxes' sizes are not in the unit of their centres")
     return best

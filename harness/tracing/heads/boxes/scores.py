@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from harness.formats.head_layout import FIRST_CLASS, OBJECTNESS
 from harness.tracing.heads.boxes.columns import Columns, Role
 from harness.tracing.heads.boxes.errors import Misordered, Unreadable
-from harness.tracing.heads.grids import FIRST_CLASS, OBJECTNESS
 
 _PROBABILITY_SLACK = 1e-5  # float32's rounding, with room to spare
 _SAMPLE_ROWS = 8  # enough candidates to tell random columns apart
