@@ -15,7 +15,7 @@ from harness.checkpoint.misfit import live_filters
 from harness.checkpoint.statistics import has_statistics
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
-from harness.formats.params import Params
+from harness.formats.params import Params, is_scaled_up
 
 # The noise is what the mean colour leaves unexplained of the running means, in running deviations.
 MIN_NOISE = 0.01  # assumed at least; trained models leave up to 0.02
@@ -25,6 +25,9 @@ SPARE_FILTERS = 2  # more than there are channels, or the noise cannot be measur
 # A filter's strength is its weights' size over its deviation. Below this share of the median
 # strength it is dead.
 DEAD_SHARE = 0.01
+# In our own files a variance includes the epsilon, so a filter that is nearly dead overstates the
+# input's deviation. timm's MobileNetV2 has one such filter. So many of the highest are ignored.
+NEARLY_DEAD_FILTERS = 2
 # Two priors on the mean colour, as deviations in units of the input's range.
 COLOUR_PRIOR = 0.25  # how far one channel may be from the others
 BRIGHTNESS_PRIOR = 100  # so wide that it only keeps the equations solvable
@@ -88,9 +91,10 @@ def training_inputs(net: Network, params: Mapping[int, Params]) -> list[Training
     variance = norm.arrays["variance"][live].astype(np.float64)
     # No variance can be below what is left over of the initial 1.
     leftovers = LEFTOVERS[norm.arrays["variance"].min().clip(0) >= LEFTOVERS]
+    outliers = NEARLY_DEAD_FILTERS if is_scaled_up(norm) else 0
     inputs: list[TrainingInput] = []
     for leftover in leftovers:
-        estimate, noise = _estimate(response.of(live), mean, variance, leftover)
+        estimate, noise = _estimate(response.of(live), mean, variance, leftover, outliers)
         is_first = not inputs
         if is_first and noise > MAX_NOISE and estimate.min_deviation < HUGE_DEVIATION:
             return []
@@ -116,15 +120,19 @@ def _filters_needed(response: _Response) -> int:
 
 
 def _estimate(
-    response: _Response, mean: np.ndarray, variance: np.ndarray, leftover: float
+    response: _Response, mean: np.ndarray, variance: np.ndarray, leftover: float, outliers: int
 ) -> tuple[TrainingInput, float]:
-    """Return the input that explains these running statistics, and the noise that it leaves."""
+    """Return the input that explains these running statistics, and the noise that it leaves.
+
+    The `outliers` filters that ask for the largest deviation do not count for that.
+    """
     trained_share = 1 - leftover
     deviations = np.sqrt((variance - leftover).clip(0) / trained_share)
     floors = deviations / response.max_gain
     # Kernels that were summed from colour ones keep the variance of colours that now cancel.
     has_colour = response.slopes.shape[1] >= _COLOURS
-    min_deviation = float(floors.max() if has_colour else np.median(floors))
+    highest = np.sort(floors)[::-1][min(outliers, len(floors) - 1)]
+    min_deviation = float(highest if has_colour else np.median(floors))
 
     weights = 1 / np.sqrt(variance)  # so that each filter's equation is in its own deviations
     slopes = response.slopes * weights[:, None]

@@ -174,7 +174,7 @@ def test_an_old_pass_does_not_survive_an_error(here, options, error, cause):
         harness.demo(images=SCENE, **REPORTS, **options)
     assert verdicts() == {"json": "fail", "junit": ("1", "0"), "html": "FAIL", "summary": "FAIL"}
     record = json.loads(Path("r.json").read_text())
-    assert (record["cause"], record["message"]) == (cause, str(raised.value))
+    assert (record["cause"], record["message"]) == (cause, raised.value.with_flags)
 
 
 @pytest.mark.slow

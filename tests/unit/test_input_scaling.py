@@ -372,3 +372,11 @@ def test_a_normalised_model_is_not_taken_for_one_of_blank_images_in_bytes(here):
     model = trained_on_imagenets_scale(lambda: nn.Conv2d(3, 16, 3))
     with pytest.raises(BadInput, match=r"would be blank.*ImageNet's mean"):
         exported(model, std=1 / 255)
+
+
+def test_a_nearly_dead_filter_raises_no_alarm_in_our_own_file(here):
+    model = trained_on_imagenets_scale(lambda: nn.Conv2d(3, 16, 3, bias=False))
+    model[0].weight.data[0] *= 1.3e-3
+    recalibrated(model, photos((3, 96, 96)))
+    exported(model)
+    assert not from_weights(WeightsFile("out.weights"), read_network("out.cfg"), ()).differences

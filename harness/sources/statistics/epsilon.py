@@ -118,7 +118,7 @@ def check_eps(
     if not _epsilons(source):
         return
     evidence = {}
-    if run and not assumed.recorded:
+    if run and not assumed.recorded and not _has_frozen_norms(source):
         others = {*COMMON_EPSILONS, *assumed.alternatives} - set(_epsilons(source))
         evidence = {eps: evidence_for(run, eps) for eps in sorted(others)}
     if favoured := [eps for eps in evidence if evidence[eps].is_clear]:
@@ -129,6 +129,17 @@ def check_eps(
         remaining = [eps for eps in assumed.alternatives if eps not in refuted]
         assumed = _act_on_alternatives(source, assumed, remaining, scaling)
     source.claim(Fact.EPSILON, assumed.basis, f"{_listed(_epsilons(source))}, {assumed.origin}")
+
+
+def _has_frozen_norms(source: Source) -> bool:
+    """Say whether the module has batch norms of a class that never updates its statistics.
+
+    The kernels were trained on after those were gathered, which looks like another epsilon.
+    """
+    parts = source.binding.model.module.modules() if source.binding else []
+    return any(
+        hasattr(part, "running_var") and not hasattr(part, "track_running_stats") for part in parts
+    )
 
 
 def _act_on_evidence(
