@@ -44,7 +44,8 @@ from harness.tracing.recording.record import Trace, Value
 
 KNOWN_FORMULAS = (
     "Use an input size that the model's strides divide, and decode as YOLOv3, YOLOv5, YOLOv8 or "
-    "YOLOX does. Or use `export --raw`, and decode the outputs in your own code."
+    "YOLOX does, with no clamp on a box that fits the image. Or use `export --raw`, and decode the "
+    "outputs in your own code."
 )
 
 

@@ -27,6 +27,7 @@ candidate at the *baseline*, where the logits of the box and the objectness are 
    they are sigmoid(objectness) · sigmoid(class) (`scores`).
 5. Which formulas made the boxes? In the same run, each size is exp(logit) times the anchor, and
    each centre is sigmoid(logit) into its cell. That is YOLOv3's decoding (`formula`).
+6. Do they hold for the largest and the smallest boxes too? Darknet has no clamp (`clamps`).
 
 `anchored` takes these steps in turn, and `distances` does the like for YOLOv8's heads, which have
 no anchors. `decoder` tries each way to divide the heads into candidates. Its result, a `Decoder`,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from harness.formats.decoding import Decoding
+from harness.tracing.heads.boxes.clamps import is_clamped
 from harness.tracing.heads.boxes.columns import Role, RoleEntries, find_columns
 from harness.tracing.heads.boxes.formula import identify_decodings
 from harness.tracing.heads.boxes.places import BoxPlaces, locate_boxes_by_role
@@ -52,6 +53,8 @@ def read_anchored(probe: CandidateProbe) -> tuple[BoxPlaces, ScorePlaces, list[D
         boxes=boxes.read(output),
         softmax=scores.softmax,
     )
+    if decodings and is_clamped(probe, boxes, decodings, logits):
+        decodings = None
     return boxes, scores, decodings
 
 
