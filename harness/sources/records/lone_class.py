@@ -10,6 +10,7 @@ from harness.formats.layer import Layer
 from harness.formats.params import Params
 from harness.sources.class_repair import fix_lone_class, lone_class_heads
 from harness.sources.records.code_bases import CodeBase, LoneClass, joined_names
+from harness.sources.records.lone_class_evidence import was_yolov7
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
 
@@ -50,6 +51,8 @@ def _was_ignored(
     """
     if ignoring == bases:
         return True
+    if all(base.v5 for base in ignoring):
+        return was_yolov7(source, heads, request)
     filters = [_class_filters(source.params[head.input_indices[0]], head) for head in heads]
     highest_bias = max(bias.max() for _, bias in filters)
     if highest_bias < LOWERED_BIAS:

@@ -40,7 +40,7 @@ _YOLOV7 = replace(
 )
 _YOLOV7_DEPLOYED = replace(
     _YOLOV7,
-    period="with its implicit layers folded in",
+    period="with a plain Detect, or with its implicit layers folded in",
     key_patterns=(_DETECT_ANCHORS, _DETECT_CONV, r"\d+\.anchor_grid"),
     absent_patterns=(_IMPLICIT,),
 )
