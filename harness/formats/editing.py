@@ -58,6 +58,17 @@ def with_marks(net: Network, by_layer: Mapping[int, list[str]]) -> Network:
     return parse_network("\n".join(lines), net.file)
 
 
+def with_moved_places(messages: list[str], old: Network, new: Network) -> list[str]:
+    """Return messages about `old`, with the lines that the same layers have in `new`."""
+    moves = {
+        before.place(key): after.place(key)
+        for before, after in zip(old.layers, new.layers, strict=False)  # a [softmax] may be added
+        for key in ("", *before.section.lines)
+    }
+    places = re.compile(rf"{re.escape(old.file)}, line \d+, layer \d+ \[\w+\]")
+    return [places.sub(lambda found: moves.get(found[0], found[0]), text) for text in messages]
+
+
 def is_helper(title: str) -> bool:
     """Whether a layer with this title stands for an operation, as in "sub in forward"."""
     return title == SCALING_TITLE or " in " in title

@@ -32,7 +32,9 @@ def our_engine(findings: Findings) -> Engine | None:
     if not request.engine:
         findings.why_no_engine = "Validation was turned off."
         return None
-    net = findings.reference.source.net
+    source = findings.reference.source
+    # An export's draft is never written, so a message has to name the lines of its final cfg.
+    net = findings.deployment.net if source.drafted else source.net
     diagnose = bool(request.weights) and not request.onnx
     try:
         return choose_engine(request.engine, net, request.target, diagnose)

@@ -14,6 +14,7 @@ from harness.forks.fork import Fork
 from harness.forks.known import ORIGINAL
 from harness.forks.portability import Portability, portability
 from harness.formats import cfg
+from harness.formats.editing import with_moved_places
 from harness.formats.network import Network
 from harness.pipeline.check_command import how_to_check
 from harness.pipeline.deployment import NOT_KEPT, Deployment
@@ -153,7 +154,10 @@ class Findings:
         """Return the notes. Advice on using the files is left out after a failure."""
         reference = self.reference
         deployment = self.deployment
-        notes = reference.source.notes + (self.judgement.notes if self.judgement else [])
+        notes = reference.source.notes
+        if draft := reference.first_draft:
+            notes = with_moved_places(notes, draft, self.deployment.net)
+        notes = notes + (self.judgement.notes if self.judgement else [])
         if self.problem:
             return notes
         if self.portability:

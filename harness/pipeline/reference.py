@@ -29,6 +29,7 @@ class Reference:
     names: Names
     users_net: Network | None  # the cfg as the user gave it; None for an export
     users_weights: WeightsFile | None
+    first_draft: Network | None = None  # of an export. The source's notes name its lines
 
     @property
     def is_lone_weights_file(self) -> bool:
@@ -46,6 +47,7 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
         net = request.network()
         file = WeightsFile(request.weights) if request.weights else None
         source = _against_weights(wanted, net, file) if file else read_source(wanted, net)
+    first_draft = source.net if source.drafted else None
     is_written = request.output or (request.is_export and not request.weights)
     if is_written and not request.untrained:
         refuse_untrained(source, wanted)
@@ -60,7 +62,7 @@ def open_reference(request: Request, wanted: SourceRequest) -> Reference:
         end_classifier(source, request.cfg.heads.softmax, names.labels, request.for_training)
     if request.for_training and not source.differences:
         prepare_for_training(source, request)
-    return Reference(source, names, net, file)
+    return Reference(source, names, net, file, first_draft)
 
 
 def _against_weights(wanted: SourceRequest, net: Network, file: WeightsFile) -> Source:
