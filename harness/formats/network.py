@@ -13,6 +13,7 @@ from harness.files import StrPath, existing
 from harness.formats import cfg, options
 from harness.formats.kinds import KINDS, NET, REFUSED
 from harness.formats.layer import IMAGE, Layer, Shape, dims
+from harness.formats.size_limits import SizeLimit, WrongSize, read_size_limits
 
 MAX_TENSOR = 2**30  # values; darknet counts them in an int
 MAX_TOTAL = 2**32  # values in all weights and outputs
@@ -30,6 +31,7 @@ class Network:
     shape: Shape  # of the input
     layers: list[Layer]
     letter_box: bool  # whether the cfg asks to pad an image to the input's shape, not stretch it
+    size_limits: dict[int, SizeLimit]  # by layer, where `export` recorded one
 
     @cached_property
     def weighted(self) -> list[Layer]:
@@ -102,15 +104,16 @@ def parse_network(text: str, file: str = "cfg") -> Network:
     if missing := [key for key, value in settings.items() if value is None]:
         raise BadInput(f"{file}, line {net_section.line}: [net] has no {missing[0]}. Add it.")
     shape = (settings["channels"], settings["height"], settings["width"])
+    limits = read_size_limits(text, layers)
     stored_floats = 0
     output_floats = 0
     for layer in layers:
-        _connect(layer, layers, shape)
+        _connect(layer, layers, shape, limits.get(layer.index))
         layer.start = stored_floats
         stored_floats += layer.floats
         output_floats += math.prod(layer.shape)
         _require_within_limits(layer, stored_floats + output_floats)
-    return Network(file, text, net_section, shape, layers, bool(settings["letter_box"]))
+    return Network(file, text, net_section, shape, layers, bool(settings["letter_box"]), limits)
 
 
 def _require_within_limits(layer: Layer, total: int) -> None:
@@ -132,6 +135,8 @@ def at_size(net: Network, size: tuple[int, int]) -> Network:
     text = cfg.edit(net.text, [(net.section, {"height": height, "width": width})])
     try:
         other = parse_network(text, net.file)
+    except WrongSize as error:
+        raise WrongSize(f"At {width}×{height}: {error}") from None
     except BadInput as error:
         advice = "Choose another size. Most networks take multiples of 32."
         raise BadInput(f"At {width}×{height}: {error} {advice}") from None
@@ -173,7 +178,7 @@ def _earlier(layer: Layer, key: str, number: int) -> int:
     return index
 
 
-def _connect(layer: Layer, layers: list[Layer], image: Shape) -> None:
+def _connect(layer: Layer, layers: list[Layer], image: Shape, limit: SizeLimit | None) -> None:
     """Fill in the layer's inputs, shape and arrays. The layers before it must be complete."""
     layer.input_indices = _input_layers(layer)
     layer.require(layer.index or layer.kind not in ("dropout", "cost"), "", "it cannot come first.")
@@ -185,6 +190,8 @@ def _connect(layer: Layer, layers: list[Layer], image: Shape) -> None:
     layer.inputs = tuple(
         image if index == IMAGE else layers[index].shape for index in layer.input_indices
     )
+    if limit:
+        limit.require_fit(layer, layer.inputs[0])
     layer.shape = KINDS[layer.kind].shape(layer)
     if layer.options.get("share_index") is not None:
         owner = layers[_earlier(layer, "share_index", layer["share_index"])]

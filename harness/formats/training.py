@@ -59,13 +59,32 @@ def with_training_cfg(
     The network is `net` itself if nothing has to change. `helpers` are layers that must not learn.
     """
     require_trainable(net)
+    _require_steady_size(net)
     net, notes = _edited(net, helpers)
+    if net.size_limits:
+        notes.append(
+            f"Do not set random= or change the size: layers {listed(sorted(net.size_limits))} do "
+            "not hold at every size."
+        )
     if adds_softmax and gives_logits(net):
         net = with_softmax(net)
         notes.append(SOFTMAX_NOTE)
     if not has_loss(net):
         notes.append("The cfg ends in no [softmax], [cost] or head, so darknet has no loss for it.")
     return net, _in_shapes_of(net, params), notes
+
+
+def _require_steady_size(net: Network) -> None:
+    """Refuse random=, with which darknet resizes the network, if a layer has a size limit."""
+    if not net.size_limits:
+        return
+    for section in (net.section, *(head.section for head in net.heads)):
+        if section.values.get("random", "0").strip("0."):
+            raise BadInput(
+                f"{net.file}, line {section.lines['random']}: with random= darknet trains at other "
+                f"sizes, and `export` wrote {net.layers[min(net.size_limits)]} for this one. Set "
+                "random=0."
+            )
 
 
 def _edited(net: Network, helpers: Collection[int]) -> tuple[Network, list[str]]:

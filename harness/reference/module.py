@@ -166,6 +166,9 @@ class Darknet(nn.Module):
         held = {IMAGE: x}
         for layer, part in zip(self.net.layers, self.layers, strict=True):
             inputs = [held[index] for index in layer.input_indices]
+            limit = self.net.size_limits.get(layer.index)
+            if limit and isinstance(part, Block):
+                limit.require_fit(layer, inputs[0].shape)
             held[layer.index] = part(*inputs, observe=observe) if observe else part(*inputs)
             yield layer, held[layer.index]
             for index in self.net.finished_outputs(layer):

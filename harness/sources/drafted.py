@@ -1,6 +1,6 @@
 """A module with no cfg as a source. A cfg is drafted for it, and then matched like any other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from harness.checkpoint.load import Checkpoint
@@ -20,8 +20,9 @@ from harness.sources.swish_floors import endangered_swishes
 from harness.tracing.ending.endings import Ending
 from harness.tracing.ending.head_options import HeadOptions
 from harness.tracing.ending.sections import find_ending
-from harness.tracing.heads.loaded import with_cfg_settings
+from harness.tracing.heads.loaded import loaded_cfgs, with_cfg_settings
 from harness.tracing.recording.model import Model
+from harness.tracing.recording.size_dependence import depends_on_size
 from harness.tracing.recording.sizes import trace_or_offer_size
 from harness.tracing.writing.emit import Written, write_cfg, write_for
 from harness.tracing.writing.styles import needs_workarounds
@@ -56,7 +57,9 @@ def _drafted(
     """Trace the model, write its cfg, match the two, and examine the evidence."""
     traced = trace_or_offer_size(model, shape)
     found = find_ending(model, traced, draft.heads)
-    ending = found.ending
+    has_limited_part = any(net.size_limits for net in loaded_cfgs(model.module).values())
+    needs_its_size = has_limited_part or depends_on_size(model, traced, found.ending.ends)
+    ending = replace(found.ending, needs_its_size=needs_its_size)
     is_plain_output = not (ending.heads or ending.is_raw)
     if is_plain_output and checkpoint and records_anchors(checkpoint):
         raise BadInput(

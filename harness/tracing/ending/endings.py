@@ -30,6 +30,7 @@ class Ending:
     ends: list[Value]
     heads: Heads | None = None  # None for a classifier or maps
     is_raw: bool = False  # the model goes on from these ends, and its user will have to
+    needs_its_size: bool = False  # the layers before these ends hold only for the traced size
 
     @property
     def decodings(self) -> list[Decoding] | None:

@@ -5,6 +5,7 @@ padding also makes the masks: a kernel that looks past the edge of a map of ones
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,8 @@ def convolution_with_border(
     plain = graph.convolution(input_node, origin, params, stride, pads)
     if plain.kind == "foreign":
         return plain
+    if max(stride) > 1:  # whether the last window overhangs depends on the side's remainder
+        plain.size_step = math.lcm(*stride)
     _, height, width = input_node.shape
     vertical = _edges(height, kernel.shape[2], stride[0], pads[2:], reach)
     horizontal = _edges(width, kernel.shape[3], stride[1], pads[:2], reach)

@@ -45,6 +45,8 @@ class Node:
     reordered: tuple["Node", np.ndarray] | None = None
     # If it only averages cells: the share of each input cell in each output cell, by axis.
     shares: tuple[np.ndarray, np.ndarray] | None = None
+    # If it is right only for some sizes of its first input: the step of that `SizeLimit`.
+    size_step: int | None = None
 
     @property
     def activation(self) -> str:

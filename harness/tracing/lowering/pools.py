@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from harness.formats.layer import Shape
+from harness.formats.size_limits import ONE_SIZE
 from harness.tracing.lowering import graph
 from harness.tracing.lowering.graph import NO_PADS, Node
 from harness.tracing.lowering.idioms import both_axes
@@ -70,7 +71,7 @@ def _global_pool(input_node: Node, op: Op, shape: Shape) -> Node:
         "stride_y": overhang + 1,
         "stride_x": overhang + 1,
     }
-    return Node("maxpool", [input_node], shape, op, options)
+    return Node("maxpool", [input_node], shape, op, options, size_step=ONE_SIZE)
 
 
 def _sliding_pool(
@@ -86,18 +87,31 @@ def _sliding_pool(
         "stride_x": window.stride[1],
         "padding": padding,
     }
+    size_step = _size_step(op, window, padding)
     # Darknet ignores a pool's padding, so we note where the model's counts as zeros.
     if _is_max(op):
         pads_with_zeros = op.args.get("fill") == 0 and any(op.args["pads"])
         may_be_negative = input_node.activation not in ("relu", "relu6")
         if pads_with_zeros and may_be_negative:
             options["zeros"] = op.args["pads"]
-        return Node("maxpool", [input_node], shape, op, options)
+        return Node("maxpool", [input_node], shape, op, options, size_step=size_step)
     if before and op.args["count_include_pad"]:
         if padding % 2:
             return None
         options["zeros"] = (before,) * 4
-    return Node("local_avgpool", [input_node], shape, op, options)
+    return Node("local_avgpool", [input_node], shape, op, options, size_step=size_step)
+
+
+def _size_step(op: Op, window: _Window, padding: int) -> int | None:
+    """Return the stride, if `padding` is right only for sides that leave the same remainder."""
+    own_y, own_x = both_axes(op.args.get("padding", [0]))
+    left, right, top, bottom = op.args.get("pads", NO_PADS)
+    stated = (2 * own_y + top + bottom, 2 * own_x + left + right)
+    for cells, stride in zip(stated, window.stride, strict=True):
+        rounding = stride - 1 if op.args.get("ceil_mode") else 0
+        if cells + rounding != padding:
+            return math.lcm(*window.stride)
+    return None
 
 
 def _darknet_padding(input_shape: Shape, shape: Shape, window: _Window, before: int) -> int | None:

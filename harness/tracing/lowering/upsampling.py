@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from harness.formats.size_limits import ONE_SIZE
 from harness.tracing.lowering import graph
 from harness.tracing.lowering.graph import Node, Pads
 from harness.tracing.recording.record import Op
@@ -72,7 +73,9 @@ def _even_cells_by_counting(ones: Node, origin: Op) -> Node:
     kernel = np.zeros((2, 1, size, size))
     kernel[0, 0, : reach + 1, reach] = signs
     kernel[1, 0, reach, : reach + 1] = signs
-    return graph.synthetic_conv(ones, origin, kernel, pads=(reach,) * 4)
+    node = graph.synthetic_conv(ones, origin, kernel, pads=(reach,) * 4)
+    node.size_step = ONE_SIZE
+    return node
 
 
 def _block_starts(even: Node, origin: Op, factor: int) -> Node:

@@ -41,6 +41,7 @@ def _rewritten(old: Node, fork: str, widest_short_clamp: float) -> Node:
     activation = take_activation(old)
     node = _rewritten_layer(old, fork)
     node.activator = old.activator
+    node.size_step = old.size_step
     if activation:
         node = with_activation(node, activation, fork, widest_short_clamp)
     node.tap = tap

@@ -7,6 +7,7 @@ from harness.errors import BadInput
 from harness.formats import cfg
 from harness.formats.kinds import KINDS
 from harness.formats.layer import IMAGE
+from harness.formats.size_limits import SizeLimit
 from harness.tracing.ending.endings import Ending, Heads
 from harness.tracing.ending.obstacles import require_known
 from harness.tracing.heads.layers import section_decoding
@@ -39,6 +40,9 @@ def write_sections(
             writer.write_head(node, ending.heads, ends.index(node))
         else:
             writer.write_output(node)
+    if ending.needs_its_size:
+        _, height, width = image.shape
+        writer.limit_first_layer(SizeLimit(height, width))
     return [_net_section(image, ending.title), *writer.sections], writer.origins
 
 
@@ -71,7 +75,11 @@ class _Writer:
                 options["from"] = inputs[1]
         options |= _layer_options(node)
         origin = node.activator or node.origin
-        self.layer_of[node] = self._add(node.kind, options, origin, _title(node))
+        title = _title(node)
+        if node.size_step is not None:
+            _, height, width = node.inputs[0].shape
+            title += SizeLimit(height, width, node.size_step).mark
+        self.layer_of[node] = self._add(node.kind, options, origin, title)
 
     def write_head(self, node: Node, heads: Heads, position: int) -> None:
         # With new_coords=1 the section takes no sigmoid. A route's branches have had theirs.
@@ -85,6 +93,12 @@ class _Writer:
         if self.readers[node]:  # OpenCV returns only the layers that no other reads
             title = f"an output in {node.origin.module or 'forward'}"
             self._add("route", {"layers": self.layer_of[node]}, node.origin, title)
+
+    def limit_first_layer(self, limit: SizeLimit) -> None:
+        """Put the whole network's limit on the layer that reads the image."""
+        first = self.sections[0]
+        if not first.title.endswith(limit.mark):
+            first.title += limit.mark
 
     def _make_previous(self, layer: int, reader: Node) -> None:
         """See to it that the last layer holds this layer's output, for `reader` to read."""

@@ -67,6 +67,8 @@ def _floor(node: Node) -> None:
     """Turn swish(x) into swish(relu(x − floor) + floor), which no image can make overflow."""
     options = node.options | {"activation": "linear"}
     raised = Node(node.kind, node.inputs, node.shape, node.origin, options, node.params)
+    raised.size_step = node.size_step
+    node.size_step = None
     if raised.params:
         raised.params = raised.params.lifted(-SWISH_FLOOR)
         raised.altered = node.altered

@@ -1,5 +1,6 @@
 """Operations that change a map's size: padding, joining, pooling and upsampling."""
 
+from harness.formats.size_limits import ONE_SIZE
 from harness.tracing.lowering import graph, pools, upsampling
 from harness.tracing.lowering.graph import Node
 from harness.tracing.lowering.handlers.context import Context, as_shape
@@ -77,7 +78,9 @@ def bilinear(context: Context, op: Op, result: Value) -> Node | None:
     if factor == 1:
         return input_node
     if input_node.shape[1:] == (1, 1):  # there is nothing to interpolate between
-        return graph.enlarged(input_node, op, factor)
+        node = graph.enlarged(input_node, op, factor)
+        node.size_step = ONE_SIZE
+        return node
     if context.literal:  # so that a cfg with [upsample] in its place is told how it differs
         return None
     if op.args["align_corners"] or factor > upsampling.LARGEST_BILINEAR_FACTOR:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from harness.formats.size_limits import ONE_SIZE
 from harness.tracing.lowering import graph
 from harness.tracing.lowering.copying import picked
 from harness.tracing.lowering.graph import Node
@@ -27,7 +28,10 @@ def mean_or_sum(context: Context, op: Op, result: Value) -> Node | None:
     are_last_axes = axes == list(range(rank - len(axes), rank))
     if are_last_axes and count == height * width:
         mean = Node("avgpool", [input_node], (channels, 1, 1), op)
-        return mean if op.name == "mean" else graph.affine(mean, op, count)
+        if op.name == "mean":
+            return mean
+        mean.size_step = ONE_SIZE
+        return graph.affine(mean, op, count)
     sets = _channel_sets(context, operand, axes)
     if sets is None:
         return None
