@@ -2,6 +2,7 @@
 
 import re
 
+import torch
 from torch import nn
 
 import harness
@@ -20,11 +21,24 @@ def place_in_note(done, words):
     return read_network(done.cfg).layers[index], line
 
 
+class Detect(nn.Module):
+    """It has the keys of YOLOv5's, so an export gets a line for letter_box."""
+
+    def __init__(self):
+        super().__init__()
+        self.m = nn.ModuleList([nn.Conv2d(4, 14, 1)])
+        self.register_buffer("anchors", torch.tensor([[[1.0, 2], [3, 4]]]))
+
+    def forward(self, x):
+        return [self.m[0](x)]
+
+
 def test_the_note_on_why_opencv_ran(here):
-    model = seeded(lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.Mish()), (3, 96, 96))
-    done = harness.export(model=model, images=ASTRONAUT, **OPTIONS)
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(3, 4, 8, 8), Detect()), (3, 96, 96), entries=7)
+    heads = {"anchors": [8, 16, 24, 32], "decode": "v5"}
+    done = harness.export(model=model, images=ASTRONAUT, **heads, **OPTIONS)
     layer, line = place_in_note(done, "Ran in OpenCV")
-    assert line == layer.line("activation")
+    assert line == layer.line("scale_x_y")
 
 
 def test_the_note_on_what_was_overridden(here):
