@@ -8,6 +8,7 @@ from harness.errors import BadInput
 from harness.formats.editing import title
 from harness.formats.layer import Shape, dims
 from harness.formats.network import Network
+from harness.formats.size_limits import ONE_SIZE
 from harness.formats.training import INFERENCE_TITLE
 from harness.sources.exported import with_export_marks
 from harness.sources.input_shape import Size, input_shape
@@ -22,7 +23,7 @@ from harness.tracing.ending.head_options import HeadOptions
 from harness.tracing.ending.sections import find_ending
 from harness.tracing.heads.loaded import loaded_cfgs, with_cfg_settings
 from harness.tracing.recording.model import Model
-from harness.tracing.recording.size_dependence import depends_on_size
+from harness.tracing.recording.size_dependence import size_step
 from harness.tracing.recording.sizes import trace_or_offer_size
 from harness.tracing.writing.emit import Written, write_cfg, write_for
 from harness.tracing.writing.styles import needs_workarounds
@@ -58,8 +59,8 @@ def _drafted(
     traced = trace_or_offer_size(model, shape)
     found = find_ending(model, traced, draft.heads)
     has_limited_part = any(net.size_limits for net in loaded_cfgs(model.module).values())
-    needs_its_size = has_limited_part or depends_on_size(model, traced, found.ending.ends)
-    ending = replace(found.ending, needs_its_size=needs_its_size)
+    step = ONE_SIZE if has_limited_part else size_step(model, traced, found.ending.ends)
+    ending = replace(found.ending, size_step=step)
     is_plain_output = not (ending.heads or ending.is_raw)
     if is_plain_output and checkpoint and records_anchors(checkpoint):
         raise BadInput(

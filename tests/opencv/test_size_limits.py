@@ -34,6 +34,13 @@ class Around(nn.Module):
         return self.last(self.step(self.first(x)))
 
 
+class SamePadding(nn.Conv2d):
+    """As in ports from TensorFlow: an even side gets one zero, and an odd side gets two."""
+
+    def forward(self, x):
+        return super().forward(F.pad(x, [x.shape[3] % 2, 1, x.shape[2] % 2, 1]))
+
+
 # Each step, with a size at which its layers compute something else.
 BOUND = {
     "transposed convolution": (nn.ConvTranspose2d(4, 4, 2, 2), LARGER),
@@ -46,6 +53,7 @@ BOUND = {
     "division by the width": (lambda x: x / x.shape[3], LARGER),
     "pool that rounds up": (nn.MaxPool2d(2, 2, ceil_mode=True), ODD),
     "mirrored border": (nn.Conv2d(4, 4, 3, 2, 1, padding_mode="reflect"), ODD),
+    "same padding": (SamePadding(4, 4, 3, 2), ODD),
 }
 FREE = {
     "global average": nn.AdaptiveAvgPool2d(1),
@@ -53,6 +61,7 @@ FREE = {
     "upsampling by a factor": nn.Upsample(scale_factor=2),
     "pool that rounds up": BOUND["pool that rounds up"][0],
     "mirrored border": BOUND["mirrored border"][0],
+    "same padding": BOUND["same padding"][0],
 }
 
 

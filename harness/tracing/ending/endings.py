@@ -30,7 +30,7 @@ class Ending:
     ends: list[Value]
     heads: Heads | None = None  # None for a classifier or maps
     is_raw: bool = False  # the model goes on from these ends, and its user will have to
-    needs_its_size: bool = False  # the layers before these ends hold only for the traced size
+    size_step: int | None = None  # as in `SizeLimit`, if the layers hold only for some input sizes
 
     @property
     def decodings(self) -> list[Decoding] | None:

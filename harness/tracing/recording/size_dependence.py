@@ -9,24 +9,42 @@ from fractions import Fraction
 from torch import Tensor
 
 from harness.errors import BadInput
+from harness.formats.size_limits import ONE_SIZE
 from harness.tracing.recording.model import Model
 from harness.tracing.recording.record import Op, Trace, Value, ancestry, trace
 
 _GROWTH = 64  # pixels. It is YOLO's largest stride, so every map grows by whole cells
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "clamp", "constant_pad_nd")
+_SMALLER_GROWTHS = (32, 16, 8, 4, 2, 1)
+_PAD = "constant_pad_nd"
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "clamp", _PAD)
 _SLIDING_POOLS = ("avg_pool2d", "max_pool2d_with_indices")
 _GLOBAL = "over the whole map"
 
 
-def depends_on_size(model: Model, traced: Trace, ends: list[Value]) -> bool:
-    """Whether the operations that lead to `ends` would be other layers at another size."""
+def size_step(model: Model, traced: Trace, ends: list[Value]) -> int | None:
+    """Return the step in pixels between the sizes at which `ends` come from the same layers.
+
+    That is ONE_SIZE if they hold for no other size, and None if they hold for any.
+    """
+    ops = {value.op for value in ancestry(ends) if value.op.function}
+    if _differ_when_larger(model, traced, ops, _GROWTH):
+        return ONE_SIZE
+    # TensorFlow's "same" padding is worked out from the remainder of a map's size by a stride.
+    pads = {op for op in ops if op.name == _PAD}
+    for growth in _SMALLER_GROWTHS if pads else ():
+        if _differ_when_larger(model, traced, pads, growth):
+            return 2 * growth
+    return None
+
+
+def _differ_when_larger(model: Model, traced: Trace, ops: set[Op], growth: int) -> bool:
+    """Whether any of these operations is another one on an image that is so many pixels larger."""
     _, channels, height, width = traced.image.shape
     try:
-        larger = trace(model, (channels, height + _GROWTH, width + _GROWTH))
+        larger = trace(model, (channels, height + growth, width + growth))
     except BadInput:  # then the model has no other result to depart from
         return False
     settings = {op.number: (op.name, _settings(op)) for op in larger.ops}
-    ops = {value.op for value in ancestry(ends) if value.op.function}
     return any(settings.get(op.number) != (op.name, _settings(op)) for op in ops)
 
 

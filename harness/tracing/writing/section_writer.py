@@ -40,9 +40,9 @@ def write_sections(
             writer.write_head(node, ending.heads, ends.index(node))
         else:
             writer.write_output(node)
-    if ending.needs_its_size:
+    if ending.size_step is not None:
         _, height, width = image.shape
-        writer.limit_first_layer(SizeLimit(height, width))
+        writer.limit_first_layer(SizeLimit(height, width, ending.size_step))
     return [_net_section(image, ending.title), *writer.sections], writer.origins
 
 
@@ -97,7 +97,8 @@ class _Writer:
     def limit_first_layer(self, limit: SizeLimit) -> None:
         """Put the whole network's limit on the layer that reads the image."""
         first = self.sections[0]
-        if not first.title.endswith(limit.mark):
+        strictest = SizeLimit(limit.height, limit.width)
+        if not first.title.endswith((limit.mark, strictest.mark)):
             first.title += limit.mark
 
     def _make_previous(self, layer: int, reader: Node) -> None:
