@@ -144,7 +144,7 @@ def main(arguments: Sequence[str]) -> int:
     except (BadInput, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    print(f"{len(files) - failures} of {len(files)} files are in {options.folder}.")
+    print(f"{len(files) - failures} of {len(files)} files are in {options.folder.resolve()}.")
     return 1 if failures else 0
 
 

@@ -1,6 +1,8 @@
 """Record what a darknet gives on our small networks, as fixtures for tests/unit/test_forks.py.
 
 python -m scripts.record_fork PATH/TO/darknet
+
+The build needs its libdarknet.so, which is how we read the layers.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ from harness.engines.external import open_external
 from harness.engines.folders import scratch
 from harness.engines.job import WEIGHTS, Job
 from harness.engines.local import Local
-from harness.engines.records import END
+from harness.engines.records import BOX_STAGES, END
 from harness.formats.network import read_network
 from harness.images import fit
 from tests.support.common import ASTRONAUT, ROOT, cfg_file
@@ -24,25 +26,39 @@ from tests.support.seeded import seeded_checkpoint
 
 
 def record(engine, body):
+    """Run one network, and return its files, its input and each layer's output by name."""
     with scratch() as folder, contextlib.chdir(folder.parent):
-        net = read_network(cfg := cfg_file(body, 64, 32))
+        cfg = cfg_file(body, 64, 32)
+        net = read_network(cfg)
         harness.convert(seeded_checkpoint(cfg, Path()), cfg=cfg, output=folder / WEIGHTS)
-        job, saved = Job(folder, net, 60, threshold=0.1), {}
+        job = Job(folder, net, 60, threshold=0.1)
         job.add_image(fit(ASTRONAUT, net.shape)[0])
+        saved = {}
         with engine.run(job, 1) as records:
-            while (item := next(records))[0] != END:
-                saved |= {f"layer{item[0]}": item[1]} if item[0] >= 0 else {}
-        for name in (WEIGHTS, "net.cfg", *["out.json"] * bool(net.heads)):
+            for tag, values in records:
+                if tag == END:
+                    break
+                if tag not in BOX_STAGES:
+                    saved[f"layer{tag}"] = values
+        if not saved:
+            sys.exit(
+                f"Expected libdarknet.so beside {engine.binary}, but it gave no layers. "
+                "Build AlexeyAB's with `make LIBSO=1`. No fixture was changed."
+            )
+        files = [WEIGHTS, "net.cfg", "out.json"] if net.heads else [WEIGHTS, "net.cfg"]
+        for name in files:
             saved[name] = np.fromfile(folder / name, np.uint8)
         return saved | {"input": job.input(job.images[0])}
 
 
 if __name__ == "__main__":
     engine = open_external(Local(), sys.argv[1])
-    target = ROOT / "tests/fixtures" / engine.about.fork.name
+    fork = engine.about.fork.name
+    recordings = {name: record(engine, body) for name, body in fixed(fork).items()}
+    target = ROOT / "tests/fixtures" / fork
     target.mkdir(exist_ok=True)
     banner = subprocess.run([engine.binary, "--version"], capture_output=True, text=True)
     lines = (banner.stderr + banner.stdout).splitlines()
     (target / "version.txt").write_text("\n".join(lines[:3]) + "\n")
-    for name, body in fixed(engine.about.fork.name).items():
-        np.savez_compressed(target / name, **record(engine, body))
+    for name, arrays in recordings.items():
+        np.savez_compressed(target / name, **arrays)

@@ -39,11 +39,13 @@ def partly_supported_keys() -> dict[str, set[str]]:
     return found
 
 
-def refused_keys() -> list[str]:
-    names = set()
-    for kind in KINDS.values():
-        names |= {f"`{name}`" for name, key in kind.keys.items() if not key.forks}
-    return sorted(names)
+def refused_keys() -> str:
+    """Return a list with an item for each layer that has such keys."""
+    items = []
+    for kind_name, kind in KINDS.items():
+        if names := [f"`{name}`" for name, key in kind.keys.items() if not key.forks]:
+            items.append(f"- `[{kind_name}]`: {', '.join(names)}")
+    return "\n".join(items)
 
 
 def page() -> str:
@@ -58,7 +60,8 @@ def page() -> str:
         table("Activation", {f"`{name}`": forks for name, forks in ACTIVATIONS.items()}),
         "## What is refused",
         f"The harness refuses a cfg with one of these layers: {refused_layers}.",
-        f"It refuses these keys where they would change the result: {', '.join(refused_keys())}.",
+        "It refuses these keys where they would change the result:",
+        refused_keys(),
     ]
     return "\n\n".join(blocks) + "\n"
 

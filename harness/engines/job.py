@@ -175,5 +175,7 @@ def stopped_early(process: Process) -> EngineError:
     elif "CUDA" in log:
         advice = "Check with nvidia-smi that the GPU is usable, or leave out --cuda."
     else:
-        advice = "Check its message, and that the container engine is still running if one is used."
+        advice = (
+            "Its lines above should say why. If not, its container may have stopped."
+        )
     return EngineError(f"Darknet stopped before it had predicted every image:\n{log}\n{advice}")

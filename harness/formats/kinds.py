@@ -220,6 +220,7 @@ KINDS: dict[str, Kind] = {
     ),
 }
 
+_REMOVE = "Remove the section, and renumber the routes and shortcuts that count past it"
 # Kinds that some darknet has, each with the reason why we refuse it.
 REFUSED = {
     **dict.fromkeys(
@@ -229,9 +230,13 @@ REFUSED = {
     **dict.fromkeys(
         ("deconvolutional", "deconv"), "the only darknet that has it crashes on loading its weights"
     ),
+    "iseg": f"darknet reads the training labels in this layer, even at inference. {_REMOVE}",
+    "contrastive": f"the harness does not compute this training loss. {_REMOVE}",
     **dict.fromkeys(
-        ("contrastive", "iseg", "implicit", "empty", "silence"), "this layer is not supported"
+        ("empty", "silence"),
+        "the harness lacks this layer, which only copies its input. Write a [route] with layers=-1",
     ),
+    "implicit": "the harness lacks this layer. `export --model` folds it into a convolution",
 }
 
 

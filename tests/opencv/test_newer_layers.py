@@ -10,6 +10,8 @@ import torch
 from hypothesis import given
 
 import harness
+from harness.engines.external import open_external
+from harness.engines.local import Local
 from harness.formats.network import read_network
 from tests.support import classifiers, detectors, modules
 from tests.support.common import (
@@ -23,7 +25,7 @@ from tests.support.common import (
     passed,
 )
 from tests.support.every_engine import golden_passes_and_a_fault_fails
-from tests.support.networks import random_network
+from tests.support.networks import fixed, random_network
 from tests.support.seeded import photos, resized, seeded, seeded_checkpoint
 
 
@@ -35,6 +37,16 @@ def exported(model, size, **options):
 
 def test_the_golden_pair_and_a_fault(here, golden):
     golden_passes_and_a_fault_fails(golden, **NEWER_ENGINE)
+
+
+@pytest.mark.skipif(not OWN_DARKNET, reason="DARKNET_HARNESS_DARKNET names no newer fork")
+def test_every_kind_in_your_own_darknet(here):
+    fork = open_external(Local(), OWN_DARKNET).about.fork
+    for name, body in fixed(fork.name).items():
+        cfg = cfg_file(body, 64, 32)
+        checkpoint = seeded_checkpoint(cfg, Path())
+        result = passed(harness.check(checkpoint, cfg=cfg, images=ASTRONAUT, **NEWER_ENGINE))
+        assert result.layers[0].error is not None, f"{name}: build it with its libdarknet.so"
 
 
 def test_auto_picks_an_engine_that_can(shared):

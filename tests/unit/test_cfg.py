@@ -11,7 +11,7 @@ from harness.forks.support import able_forks
 from harness.forks.text import cfg_objections
 from harness.forks.tidy import tidied
 from harness.formats import cfg
-from harness.formats.kinds import ALL, KINDS
+from harness.formats.kinds import ALL, KINDS, REFUSED
 from harness.formats.names import read_names
 from harness.formats.network import parse_network, read_network
 from harness.formats.weights import HEADER, WeightsFile
@@ -170,3 +170,7 @@ def test_a_damaged_cfg_is_read_or_refused(body, damage):
         assert all(min(layer.shape) > 0 for layer in net.layers)
         tidy = parse_network(tidied(net, list(FORKS.values())))
         assert not any(cfg_objections(tidy, fork) for fork in FORKS.values())
+
+
+def test_no_kind_is_both_supported_and_refused():
+    assert not KINDS.keys() & REFUSED.keys()

@@ -54,7 +54,7 @@ _WONG_2021 = replace(_WONG_2020.with_activations("logistic"), period="from Septe
 
 # The archive's own converter made such a file, so darknet trained it and the cfg is the truth.
 CONVERTED = CodeBase(
-    "darknet, converted by ultralytics/yolov3's archive",
+    "darknet, whose weights ultralytics/yolov3's archive converted",
     key_patterns=(NAMED_CONV,),
     v5=None,
     scale=None,
