@@ -48,6 +48,11 @@ class Params:
     def normalised(self) -> bool:
         return "variance" in self.arrays
 
+    @property
+    def has_computed_kernel(self) -> bool:
+        """Whether the kernel is no tensor of the checkpoint, as after weight standardisation."""
+        return "kernel" in self.arrays and "kernel" not in self.keys
+
     def lifted(self, amount: float) -> "Params":
         """Return the same layer, with `amount` added to every output."""
         name = "beta" if self.normalised else "bias"

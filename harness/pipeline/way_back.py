@@ -139,7 +139,7 @@ def _under_their_keys(
     for index, found in params.items():
         layer = net.layers[index]
         own = source.params[index]
-        if binding and (binding.nodes[index].altered or not own.keys):
+        if binding and (binding.nodes[index].altered or own.has_computed_kernel or not own.keys):
             _require_unchanged_constants(layer, found, own, request)
             continue
         if binding and (order := binding.inputs[index]) is not None:

@@ -9,12 +9,14 @@ from harness.formats.editing import marks, title, with_marks
 from harness.formats.layer import Layer
 from harness.formats.network import Network
 from harness.sources.class_repair import fix_lone_class
+from harness.sources.refilling import layers_needing_the_model
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
 # The marks, as they stand in the comment above a layer. Exported cfgs depend on these words.
 _FOLDED = "more is folded into it"
+_NEEDS_MODEL = "only the model can fill it"
 _CLASS_IGNORED = "the model ignores its class"
 _WRITTEN_WITH = "written with "
 
@@ -23,11 +25,14 @@ def with_export_marks(source: Source, request: SourceRequest) -> Network:
     """Return the drafted network, with a mark on each layer whose tensors the export changed."""
     assert source.binding
     by_layer: dict[int, list[str]] = {}
+    needing_the_model = layers_needing_the_model(source, request)
     for index, params in source.params.items():
         if not params.keys:  # a layer that we added
             continue
         by_layer[index] = []
-        if source.binding.nodes[index].altered:
+        if index in needing_the_model:
+            by_layer[index].append(_NEEDS_MODEL)
+        elif source.binding.nodes[index].altered:
             by_layer[index].append(_FOLDED)
         if index in source.sure_classes:
             by_layer[index].append(_CLASS_IGNORED)
@@ -60,7 +65,14 @@ def repeat_export_changes(source: Source, with_implicit: set[int]) -> None:
     `with_implicit` holds the layers that had such tensors.
     """
     net = source.net
-    for layer in _layers_under_exported_keys(source):
+    from_the_model = _layers_under_exported_keys(source)
+    for layer in net.weighted if from_the_model else ():
+        if _NEEDS_MODEL in marks(net, layer):
+            raise BadInput(
+                f"{layer.place()}: the model's `forward` changes this layer's tensors or its "
+                "input, which a checkpoint does not show. Pass --model."
+            )
+    for layer in from_the_model:
         is_redone = layer.index in with_implicit or _recorded_options(net, layer)
         if _FOLDED in marks(net, layer) and not is_redone:
             raise BadInput(
