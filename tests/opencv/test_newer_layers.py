@@ -65,8 +65,11 @@ def test_auto_picks_an_engine_that_can(shared):
     ],
 )
 def test_real_models(shared, name):
+    """Always in OpenCV, since hank-ai's darknet cannot load two of these cfgs."""
     stem = shared / "models" / name
-    assert passed(harness.check(f"{stem}.weights", cfg=f"{stem}.cfg", **NEWER_ENGINE)).boxes_matched
+    assert passed(
+        harness.check(f"{stem}.weights", cfg=f"{stem}.cfg", engine="opencv")
+    ).boxes_matched
 
 
 @pytest.mark.parametrize("name", ["yolov4-tiny", "yolov4", "yolov7-tiny"])
@@ -117,7 +120,8 @@ def test_the_real_yolov5n(here, shared):
 
 def test_yolov7_tiny_with_reversed_concatenations(here, shared):
     model, cfg = seeded(detectors.yolov7_tiny, entries=85), shared / "cfg/yolov7-tiny.cfg"
-    result = passed(harness.check(model=model, cfg=cfg, images=ASTRONAUT, **NEWER_ENGINE))
+    options = {"images": ASTRONAUT, "fit": "letterbox"} | NEWER_ENGINE
+    result = passed(harness.check(model=model, cfg=cfg, **options))
     assert any("layers 7, 15, 23, 31, 43, 55, 67, 76, 85." in note for note in result.notes)
 
 
