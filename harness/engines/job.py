@@ -175,7 +175,5 @@ def stopped_early(process: Process) -> EngineError:
     elif "CUDA" in log:
         advice = "Check with nvidia-smi that the GPU is usable, or leave out --cuda."
     else:
-        advice = (
-            "Its lines above should say why. If not, its container may have stopped."
-        )
+        advice = "Its lines above should say why. If not, its container may have stopped."
     return EngineError(f"Darknet stopped before it had predicted every image:\n{log}\n{advice}")

@@ -11,7 +11,7 @@ from harness.forks.fork import Fork
 from harness.forks.training import can_train, training_caveats
 from harness.formats.bundle import Bundle
 from harness.formats.classifier import gives_probabilities, gives_vector, has_loss
-from harness.formats.data_file import DataFile, plan_data_file, stated_classes
+from harness.formats.data_file import DataFile, disagreement, plan_data_file
 from harness.formats.kinds import DARKNETS
 from harness.formats.network import Network
 
@@ -39,9 +39,9 @@ class Usage:
             return ["No darknet's command line runs or trains this network, so none is given."]
         notes = []
         if not self.data.files:
-            if stated_classes(self.data.path) != str(self.net.classes):
+            if problem := disagreement(self.data):
                 return [
-                    f"{self.data.path} is yours, and does not have classes={self.net.classes}. To "
+                    f"{self.data.path} is yours, and {problem}. To "
                     "get this model's .data file and commands, remove it or choose another output."
                 ]
             notes.append(f"{self.data.path} is yours, so it is left as it was.")

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from harness.files import StrPath
 from harness.formats import cfg, signature
-from harness.formats.names import dump_names
+from harness.formats.names import dump_names, plain_name
 from harness.formats.network import Network
 from harness.formats.outputs import Output
 
 _TOP = 5  # classes that `classifier predict` prints. The original crashes on more than there are
 # option_list.c:read_data_cfg deletes blanks, also inside a path. To hank-ai's, # starts a comment.
 _UNREADABLE = re.compile(r"[\s#]")
+_PLACEHOLDER = re.compile(r"class ?\d+")  # our name for a class whose own is not known
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,34 @@ def plan_data_file(
     return replace(planned, files=tuple(files))
 
 
-def stated_classes(path: Path) -> str:
-    """Return the value of `classes` in a user's own file, or "" if it has none."""
-    found = re.search(r"^\s*classes\s*=\s*(\d+)", _read(path), re.MULTILINE)
+def disagreement(data: DataFile) -> str:
+    """Say how a user's own file differs from the model, as in "does not have classes=3", or ""."""
+    text = _read(data.path)
+    count = len(data.labels)
+    if _stated(text, "classes", r"\d+") != str(count):
+        return f"does not have classes={count}"
+    for key in ("names", "labels"):  # `classifier train` reads the second
+        file = _stated(text, key, r"[^\s#]+")
+        if file and (problem := _names_problem(data.folder / file, data.labels)):
+            return f"has {key}={file}, which {problem}"
+    return ""
+
+
+def _stated(text: str, key: str, value_pattern: str) -> str:
+    """Return the key's first value, which is the one that darknet takes, or ""."""
+    found = re.search(rf"^\s*{key}\s*=[ \t]*({value_pattern})", text, re.MULTILINE)
     return found[1] if found else ""
+
+
+def _names_problem(path: Path, labels: list[str]) -> str:
+    """Say how the file's names differ from `labels`, or return "". Darknet counts empty lines."""
+    names = _read(path).removeprefix("\N{BYTE ORDER MARK}").rstrip().splitlines()
+    if len(names) < len(labels):
+        return f"is missing or has fewer than {len(labels)} names"
+    for number, (name, label) in enumerate(zip(names, labels, strict=False)):
+        if plain_name(name) != plain_name(label) and not _PLACEHOLDER.fullmatch(label):
+            return f"calls class {number} {name.strip()!r} where the model has {label!r}"
+    return ""
 
 
 def _text(planned: DataFile, net: Network, names: str) -> str:

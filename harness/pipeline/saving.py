@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from harness.errors import BadInput
 from harness.files import StrPath, with_suffixes
@@ -22,12 +21,14 @@ from harness.reference.read_back import USE_EXPORT, current_params, matching_net
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import fold_colour_order
 from harness.sources.source import Source
+from harness.surgery import softmax_heads
+from harness.surgery.proof import is_close, random_image
+from harness.surgery.training_due import training_due
 from harness.tracing.recording.model import Model, open_module
 from harness.tracing.recording.record import run
 from harness.verify.kernel_scale import at_training_scale
 
 _COLOURS = 3
-_ROUNDING = 1e-4  # of an output's largest value. Both sides run the same code on the same arrays
 
 
 @dataclass
@@ -72,9 +73,10 @@ def save_module(
     labels = _class_names(module, net)
     names_file = names if labels else None
 
-    notes: list[str] = []
+    notes = _softmax_notes(module, for_training)
     if for_training:
-        net, params, notes = with_training_cfg(net, params, helper_layers(net))
+        net, params, cfg_notes = with_training_cfg(net, params, helper_layers(net))
+        notes += cfg_notes
     if for_training and not verbatim:
         params, scale_notes = at_training_scale(net, params)
         notes += scale_notes
@@ -93,6 +95,17 @@ def _require_usable_values(net: Network, params: dict[int, Params]) -> None:
     for layer in net.weighted:
         problem = flaw(params[layer.index])
         layer.require(not problem, "", f"its {problem}. Save the module before it diverges.")
+
+
+def _softmax_notes(module: Darknet, for_training: bool) -> list[str]:
+    """Warn of a softmax that lost classes, or refuse it if no training came or is to follow."""
+    due = training_due(module)
+    if not due:
+        return []
+    if not (for_training or due.has_new_classes):
+        otherwise = "Or train the module first, or pass for_training=True and train the files."
+        raise softmax_heads.refusal(module.net, otherwise)
+    return [softmax_heads.TRAIN_FIRST]
 
 
 def _class_names(module: Darknet, net: Network) -> list[str]:
@@ -141,18 +154,10 @@ def _require_darknets_input(
 
 def _require_same_function(module: Darknet, rebuilt: Darknet) -> None:
     """Run both on one image, since shapes do not show another stride, activation or added layer."""
-    generator = torch.Generator().manual_seed(0)
-    image = torch.rand(1, *rebuilt.net.shape, generator=generator)
+    image = random_image(rebuilt.net)
     found = run(Model(module), image, lambda op, results: None)
     wanted = Model(rebuilt)(image)
-    if len(found) != len(wanted) or not all(map(_is_close, found, wanted)):
+    if len(found) != len(wanted) or not all(map(is_close, found, wanted)):
         raise BadInput(
             f"The module no longer computes what {module.net.file} describes. {USE_EXPORT}"
         )
-
-
-def _is_close(found: Tensor, wanted: Tensor) -> bool:
-    if found.shape != wanted.shape:
-        return False
-    largest = float(wanted.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
-    return torch.allclose(found, wanted, rtol=0, atol=_ROUNDING * largest, equal_nan=True)

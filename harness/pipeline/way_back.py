@@ -25,7 +25,7 @@ from harness.sources.read import read_source
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
-from harness.surgery.network import class_layers
+from harness.surgery.class_channels import class_layers
 from harness.tracing.matching.bind import permute_inputs
 from harness.tracing.recording.model import stored_for
 from harness.verify.faults import wrong_filters

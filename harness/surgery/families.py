@@ -13,6 +13,7 @@ from harness.errors import BadInput
 from harness.formats.head_layout import BOX_ENTRIES, layout_of
 from harness.reference.module import Darknet
 from harness.reference.read_back import kernel_of, matching_network
+from harness.surgery.class_channels import require_no_other_reader
 from harness.surgery.heads import Head, Heads, width_of
 from harness.surgery.network import require_changeable_head
 
@@ -124,4 +125,6 @@ def _darknet_heads(part: Any, paths: dict[nn.Module, str]) -> Heads | None:
         assert kernel is not None
         box_entries = layout_of(head).first_class
         heads.append(Head(paths[kernel], len(head["mask"]), box_entries, scores_boxes=True))
+    feeders = [net.layers[head.input_indices[0]] for head in net.heads]
+    require_no_other_reader(net, [*feeders, *net.heads], "Keep the classes as they are.")
     return Heads(net.classes, heads, is_detector=True)

@@ -8,7 +8,7 @@ from torch import nn
 
 from harness.console import listed
 from harness.errors import BadInput
-from harness.surgery import metadata, rules
+from harness.surgery import metadata, rules, softmax_heads, training_due
 from harness.surgery.attaching import attach_head, detach_heads
 from harness.surgery.dataflow import Size, first_layers, input_shape, trace_on_accepted_input
 from harness.surgery.editing import editing, replace_tensor, to_array
@@ -99,11 +99,15 @@ def set_classes(
         heads = _heads(traces, anchors, head)
         if heads.layers:
             plan = _plan(heads, classes, keep)
+            untrained = training_due.left_untrained(module, heads.classes, plan)
             for layer in heads.layers:
                 rebuild(module, layer, heads.classes, plan, seed)
             paths = heads.paths
             added = plan.count(rules.NEW)
             remarks.append(f"Kept {len(plan) - added} classes, and added {added}.")
+            for part in untrained:
+                training_due.record(part, plan)
+                remarks.append(softmax_heads.TRAIN_FIRST)
         else:
             if classes is None or keep:
                 raise BadInput(

@@ -6,13 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.errors import BadInput
 from harness.formats import cfg
 from harness.formats.head_layout import layout_of
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network, parse_network
 from harness.formats.params import Params
+from harness.formats.training import helper_layers
 from harness.surgery import rules
+from harness.surgery.class_channels import (
+    ADAPT_THE_MODULE,
+    carriers,
+    passes_channels_on,
+    require_no_other_reader,
+)
 
 Weights = dict[int, Params]
 # These treat all channels alike, so they may stand before the first convolution.
@@ -77,35 +83,74 @@ def set_classes(
     net: Network, params: Weights, plan: list[int], seed: int
 ) -> tuple[Network, Weights]:
     """Return the cfg and the weights for the classes of `plan`."""
-    is_detector = bool(net.heads)
-    if is_detector:
-        filters_by_layer = {
-            head.input_indices[0]: _head_filters(net, head, plan) for head in net.heads
-        }
-    else:
-        filters_by_layer = {_classifier_layer(net).index: np.array(plan)}
+    filters_by_layer: dict[int, np.ndarray] = {}
+    for end in net.heads or [net.output]:
+        layers = _head_layers(net, end, plan) if end.is_head else _classifier_layers(net)
+        filters = class_filters(net, end, plan)
+        filters_by_layer |= {layer.index: filters for layer in layers}
+    touched = [net.layers[index] for index in filters_by_layer]
+    require_no_other_reader(net, [*touched, *net.heads])
+    if rules.NEW in plan:
+        _require_learning(net, touched)
 
     changes = [(head.section, {"classes": len(plan)}) for head in net.heads]
     changed = dict(params)
-    for index, filters in filters_by_layer.items():
-        layer = net.layers[index]
-        width_key = "output" if layer.kind == "connected" else "filters"
-        changes.append((layer.section, {width_key: len(filters)}))
-        if old := params.get(index):
-            arrays = {
-                role: rules.pick_filters(role, array, filters, is_detector, seed)
-                for role, array in old.arrays.items()
-            }
-            changed[index] = replace(old, arrays=arrays)
-    touched = [net.layers[index] for index in filters_by_layer]
+    for layer in touched:
+        filters = filters_by_layer[layer.index]
+        changes.append((layer.section, dict.fromkeys(_width_keys(layer), len(filters))))
+        if old := params.get(layer.index):
+            changed[layer.index] = _picked(layer, old, filters, bool(net.heads), seed)
     return _edited(net, changes, touched), changed
 
 
-def class_layers(net: Network) -> set[int]:
-    """Return the indices of the layers whose filters give the class scores."""
-    if net.heads:
-        return {head.input_indices[0] for head in net.heads}
-    return {layer.index for layer in net.weighted[-1:]}
+def class_filters(net: Network, end: Layer, plan: list[int]) -> np.ndarray:
+    """Return the old channel, or NEW, for each channel of a head or of a classifier's output."""
+    if not end.is_head:
+        return np.array(plan)
+    return rules.plan_filters(plan, net.classes, len(end["mask"]), layout_of(end).first_class)
+
+
+def _width_keys(layer: Layer) -> tuple[str, ...]:
+    """Return the keys of its section that count its channels."""
+    if layer.kind == "convolutional":
+        return ("filters", "groups") if passes_channels_on(layer) else ("filters",)
+    return ("output",) if layer.kind == "connected" else ()
+
+
+def _picked(
+    layer: Layer, old: Params, filters: np.ndarray, scores_boxes: bool, seed: int
+) -> Params:
+    """Return the layer's arrays for these filters."""
+    if passes_channels_on(layer):  # a new class gets the first one's pool, slope or scale
+        arrays = {role: array[filters.clip(0)] for role, array in old.arrays.items()}
+    else:
+        arrays = {
+            role: rules.pick_filters(role, array, filters, scores_boxes, seed)
+            for role, array in old.arrays.items()
+        }
+    return replace(old, arrays=arrays)
+
+
+def _makers(layers: list[Layer]) -> list[Layer]:
+    """Return those of the classes' carriers in which the classes first appear."""
+    return [layer for layer in layers if not passes_channels_on(layer)]
+
+
+def _has_free_filters(layer: Layer) -> bool:
+    """Whether each filter reads the whole input, so that it means the same in any position."""
+    return layer.kind == "connected" or (layer.kind == "convolutional" and layer["groups"] == 1)
+
+
+def _require_learning(net: Network, layers: list[Layer]) -> None:
+    """Refuse to add classes to a helper layer, whose new filters training would leave alone."""
+    helpers = helper_layers(net)
+    for layer in _makers(layers):
+        layer.require(
+            layer.index not in helpers,
+            "",
+            "it holds the constants of an operation, so it cannot learn a new class. "
+            f"{ADAPT_THE_MODULE}",
+        )
 
 
 def require_changeable_head(net: Network, head: Layer, follows_plain_convolution: bool) -> None:
@@ -116,30 +161,49 @@ def require_changeable_head(net: Network, head: Layer, follows_plain_convolution
         "classes can change only in an anchor head after a plain convolution.",
     )
     head.require(head["classes"] == net.classes, "classes", f"expected classes={net.classes}.")
-
-
-def _head_filters(net: Network, head: Layer, plan: list[int]) -> np.ndarray:
-    """Plan the filters of the convolution before a detector's head."""
-    feeder = net.layers[head.input_indices[0]]
-    require_changeable_head(net, head, feeder.kind == "convolutional" and feeder["groups"] == 1)
-    box_entries = layout_of(head).first_class
-    return rules.plan_filters(plan, net.classes, len(head["mask"]), box_entries)
-
-
-def _classifier_layer(net: Network) -> Layer:
-    """Return the layer with one filter for each class. Refuses a backbone, which has none."""
-    last = net.weighted[-1] if net.weighted else net.output
-    has_a_filter_per_output = last.shape[0] == math.prod(net.output.shape)
-    has_class_tree = "tree_file" in net.output.options
-    if not has_a_filter_per_output or "kernel" not in last.arrays or has_class_tree:
-        raise BadInput(
-            f"{last.place()}: expected a classifier's last layer, with one filter a class."
-        )
-    is_used_as_scores = any(layer.kind in ("softmax", "cost") for layer in net.layers[last.index :])
-    last.require(
-        is_used_as_scores or last["activation"] in ("linear", "logistic"),
-        "activation",
-        "its activation, with no [softmax] after it, shows a backbone and not a classifier. "
-        "Add a head to a copy of the cfg, and pass that as --into.",
+    head.require(
+        "tree_file" not in head.options,
+        "tree",
+        "its tree refers to the classes by their numbers, so they cannot change. Keep them all.",
     )
-    return last
+
+
+def _head_layers(net: Network, head: Layer, plan: list[int]) -> list[Layer]:
+    """Return the layers that have a channel for each of a detector's entries."""
+    layers = carriers(net, net.layers[head.input_indices[0]])
+    makers = _makers(layers)
+    are_plain = all(layer.kind == "convolutional" and _has_free_filters(layer) for layer in makers)
+    require_changeable_head(net, head, bool(makers) and are_plain)
+    head.require(
+        rules.NEW not in plan or layers == makers,
+        "",
+        "other layers stand between its convolution and this head, so a new class might start "
+        f"with high scores. {ADAPT_THE_MODULE}",
+    )
+    return layers
+
+
+def _classifier_layers(net: Network) -> list[Layer]:
+    """Return the layers with one channel for each class. Refuses a backbone, which has none."""
+    layers = carriers(net, net.output)
+    is_used_as_scores = net.layers[-1].kind == "cost" or any(x.kind == "softmax" for x in layers)
+    for layer in _makers(layers) or [net.output]:
+        layer.require(
+            _has_free_filters(layer) and layer.shape[0] == math.prod(net.output.shape),
+            "",
+            f"expected a classifier's last layer, with one filter a class. {ADAPT_THE_MODULE}",
+        )
+        layer.require(
+            is_used_as_scores or layer["activation"] in ("linear", "logistic"),
+            "activation",
+            "its activation, with no [softmax] after it, shows a backbone and not a classifier. "
+            "Add a head to a copy of the cfg, and pass that as --into.",
+        )
+    for other in net.outputs[:-1]:
+        other.require(
+            other.shape != net.output.shape,
+            "",
+            "this second output may score the classes too, and would keep the old ones. "
+            f"{ADAPT_THE_MODULE}",
+        )
+    return layers

@@ -6,7 +6,7 @@ from harness.console import listed
 from harness.errors import BadInput
 from harness.formats.network import Network
 from harness.pipeline.adapting.request import AdaptRequest
-from harness.surgery import rules
+from harness.surgery import rules, softmax_heads
 
 _ADDED = -1  # the old number of a class that is new, as `rules.plan_classes` gives it
 
@@ -60,20 +60,10 @@ def _class_number(item: int | str, names: list[str]) -> int:
 
 
 def _softmax_notes(net: Network, old_numbers: list[int], will_be_trained: bool) -> list[str]:
-    """Warn of dropping classes from a softmax, or refuse it if no training is to follow.
-
-    A softmax hands a dropped class's score to the kept ones, and no weights can undo that.
-    """
-    heads = [head for head in net.heads if head.options.get("softmax")]
-    drops_classes = not set(range(net.classes)) <= set(old_numbers)
-    if not (heads and drops_classes):
+    """Warn of dropping classes from a softmax, or refuse it if no training is to follow."""
+    if not softmax_heads.drops_from_softmax(net, net.classes, old_numbers):
         return []
-    harm = "objects of the dropped classes would be reported as kept ones, with high scores"
-    adds_classes = _ADDED in old_numbers  # which are of no use without training
-    if not (will_be_trained or adds_classes):
-        raise BadInput(
-            f"{heads[0].place('softmax')}: the class scores are a softmax, so {harm}. Deploy the "
-            "model with all its classes, and ignore the boxes that you do not need. Or pass "
-            "--for-training, and train the result before you use it."
-        )
-    return [f"Train this before you use it: the class scores are a softmax, so {harm}."]
+    if not (will_be_trained or softmax_heads.adds_classes(old_numbers)):
+        otherwise = "Or pass --for-training, and train the result before you use it."
+        raise softmax_heads.refusal(net, otherwise)
+    return [softmax_heads.TRAIN_FIRST]

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 from harness.console import listed
 from harness.errors import BadInput
+from harness.formats.training import helper_layers
 from harness.pipeline.adapting.reading import StoredModel
 from harness.pipeline.adapting.request import AdaptRequest
 from harness.surgery import network
+from harness.surgery.class_channels import class_layers
 
 
 def with_rest(model: StoredModel, rest: StoredModel, request: AdaptRequest) -> StoredModel:
@@ -15,14 +17,15 @@ def with_rest(model: StoredModel, rest: StoredModel, request: AdaptRequest) -> S
     if request.channel_order is not None and not request.into:
         first_layers = {layer.index for layer in network.first_convolutions(model.net)}
         _require_own("--channel-order", first_layers & taken)
-    scoring = network.class_layers(model.net)
+    scoring = class_layers(model.net)
     if request.keep_classes is not None:
         _require_own("--keep-classes", scoring & taken)
 
     model = replace(model, params=rest.params | model.params)
     are_names_stated = request.names or request.new_names
     has_names = len(rest.names) == model.net.classes
-    if scoring <= taken and has_names and not are_names_stated and rest.names != model.names:
+    learnt = scoring - helper_layers(model.net) or scoring
+    if learnt <= taken and has_names and not are_names_stated and rest.names != model.names:
         note = "The class names are those of --rest, which gives the class scores."
         return replace(model, names=rest.names, notes=[*model.notes, note])
     return model

@@ -87,14 +87,29 @@ def _with_channels(model: StoredModel, request: AdaptRequest) -> StoredModel:
     net, params = network.set_channels(
         model.net, model.params, request.channels, request.fill, request.channel_order, request.seed
     )
+    order = request.channel_order or []
+    only_reorders = net.shape == model.net.shape and sorted(order) == list(range(net.shape[0]))
+    if only_reorders and _can_run(net, params):
+        from harness.surgery.proof import require_same_on_reordered
+
+        require_same_on_reordered((model.net, model.params), (net, params), order)
     return replace(model, net=net, params=params)
 
 
 def _with_classes(model: StoredModel, request: AdaptRequest) -> StoredModel:
     classes = new_classes(model.net, model.names, request)
     net, params = network.set_classes(model.net, model.params, classes.old_numbers, request.seed)
+    if _can_run(net, params):
+        from harness.surgery.proof import require_same_classes
+
+        require_same_classes((model.net, model.params), (net, params), classes.old_numbers)
     notes = model.notes + classes.notes
     return replace(model, net=net, params=params, names=classes.names, notes=notes)
+
+
+def _can_run(net: Network, params: dict[int, Params]) -> bool:
+    """Whether every layer has its arrays, which is not so for a partial file."""
+    return len(params) >= len(net.weighted)
 
 
 def _with_layers(model: StoredModel, request: AdaptRequest) -> StoredModel:
@@ -165,8 +180,7 @@ def _forecast(
     )
     variances = [own.arrays["variance"].min() for own in params.values() if own.normalised]
     may_matter = observed_layers(net) or min(variances, default=1) < _SMALL_VARIANCE
-    can_run = len(params) >= len(net.weighted)
-    if not (may_matter and can_run):
+    if not (may_matter and _can_run(net, params)):
         return forecast()
     from harness.verify.other_forks import (
         LONE_FILE_TOLERANCE,

@@ -99,6 +99,12 @@ _UNSUPPORTED_FORMS = (
         "radix of 2 works.",
     ),
     _Obstacle(
+        _named("_log_softmax"),
+        "LogSoftmax",
+        "If it is the model's last step, return the logits before it, which needs no training. "
+        "With --softmax, darknet then gives the probabilities, whose logarithms the model gave.",
+    ),
+    _Obstacle(
         lambda op: op.name == "native_batch_norm" and op.args["training"],
         "InstanceNorm, or a batch norm without running statistics",
         "Use BatchNorm2d with running statistics, and fine-tune.",
