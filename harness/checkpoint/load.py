@@ -36,6 +36,7 @@ NAME_KEYS = (
     "idx_to_class",
     "id2label",
 )
+TIMM_RECORD = "pretrained_cfg"  # the attribute in which timm describes a model's pretraining
 _WRAPPERS = re.compile(rf"^(module\.|{COMPILED_CHILD}\.)+|(?<=\.){COMPILED_CHILD}\.")
 _USUAL_ENTRY = re.compile(r"(.*\.)?(model|state_dict|model_state(_dict)?|net|weights)")
 _EMA = re.compile(r"(^|[._])ema([._]|$)", re.IGNORECASE)

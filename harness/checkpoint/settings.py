@@ -22,6 +22,10 @@ MOST_TEXT = 4096  # characters of a list of numbers
 MOST_NAME = 100  # characters of an entry's name
 _NUMBER = r"\d+(?:\.\d*)?"
 _LIST_OF_NUMBERS = re.compile(r"[\d.,;\s\[\]()]+")
+MOST_CONFIG = 1 << 20  # characters of a config that is saved as Python text
+_INNERMOST_DICT = re.compile(r"dict\(([^()]*)\)")
+_LIST_OR_FLAG = re.compile(r"\b(\w{1,100})=(\[[^\[\]]*\]|True|False)")
+_FLAGS = {"True": True, "False": False}
 # In the names of entries such as train_args, opt, config, hyper_parameters and dataset_meta.
 _OF_TRAINING = re.compile(r"arg|opt(?!im)|cfg|conf|param|meta|data|setting", re.IGNORECASE)
 
@@ -54,11 +58,26 @@ def settings_in(top: Settings) -> dict[str, Settings]:
 
 
 def training_settings(settings: Mapping[str, Settings]) -> list[Settings]:
-    """Return the top, and the settings whose paths suggest that they describe the training.
+    """Return the settings that describe the training, as `is_of_training` judges it."""
+    return [own for path, own in settings.items() if is_of_training(path)]
+
+
+def is_of_training(path: str) -> bool:
+    """Say whether this is the top, or a path that suggests the training's settings.
 
     A key as common as `names` means other things in a log or an optimiser.
     """
-    return [own for path, own in settings.items() if not path or _OF_TRAINING.search(path)]
+    return not path or bool(_OF_TRAINING.search(path))
+
+
+def settings_in_text(text: object) -> Iterator[Settings]:
+    """Yield the lists and flags of each innermost `dict(...)`, as OpenMMLab saves its configs.
+
+    The lists stay text, which `numbers_in` reads.
+    """
+    if isinstance(text, str) and len(text) <= MOST_CONFIG:
+        for arguments in _INNERMOST_DICT.findall(text):
+            yield {key: _FLAGS.get(value, value) for key, value in _LIST_OR_FLAG.findall(arguments)}
 
 
 def numbers_in(thing: object, most: int) -> np.ndarray | None:

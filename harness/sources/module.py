@@ -54,7 +54,7 @@ class OpenModule:
         if self.checkpoint and request.model is None:
             require_running(self.module, self.checkpoint, shape, has_fallback)
             source = read_with_recorded_scaling(
-                read_with, request, self.module, self.checkpoint, shape[0]
+                read_with, request, self.module, self.checkpoint, shape
             )
         else:
             source = read_with(request)

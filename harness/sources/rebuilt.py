@@ -18,9 +18,15 @@ from harness.facts import Basis, Fact
 from harness.files import StrPath
 from harness.formats.layer import COLOUR_CHANNELS, Shape, dims
 from harness.sources.pretraining import require_current_record
-from harness.sources.records.recorded_scaling import RecordedScaling, scaling_in
+from harness.sources.records.recorded_scaling import (
+    RecordedScaling,
+    is_about,
+    scaling_in,
+    scaling_in_settings,
+)
 from harness.sources.request import SourceRequest
 from harness.sources.source import Source
+from harness.sources.statistics.input_own_scaling import own_scaling
 from harness.tracing.recording.model import Model, users_code, whole_modules
 
 
@@ -79,7 +85,7 @@ def read_with_recorded_scaling(
     request: SourceRequest,
     module: nn.Module,
     checkpoint: Checkpoint,
-    channels: int,
+    shape: Shape,
 ) -> Source:
     """Call `read` with the mean and deviation that the model records, if the user states none.
 
@@ -88,23 +94,30 @@ def read_with_recorded_scaling(
     """
     if request.mean or request.std:
         return read(request)
+    channels = shape[0]
     holders: list[object] = [*whole_modules(module), checkpoint.modules[""]]
     record = scaling_in(holders, channels) or scaling_in(holders, COLOUR_CHANNELS)
     if not record or not record.rescales:
         return read(request)
     if request.trust_cfg:
         return _noting_unused(read(request), record, "--trust-cfg overrides")
-    if len(record.mean) != channels:  # timm keeps the record when it changes the channels
+    setting = scaling_in_settings(checkpoint, channels)
+    fits_channels = len(record.mean) == channels
+    if setting and not (fits_channels and is_about(setting.scaling, record.scaling)):
+        return _noting_unused(read(request), record, f"{setting.place} overrides")
+    if not fits_channels:  # timm keeps the record when it changes the channels
         raise BadInput(
             f"{checkpoint.path}: {record} do not fit an input of {channels} channel(s). Pass "
             "what training did as --mean and --std, or --trust-cfg for plain 0..1."
         )
+    if own_scaling(module, shape).includes(record.scaling):
+        return read(request)
 
     source = read(replace(request, mean=record.mean, std=record.std))
     if any(difference.cause == Cause.NORMALISATION for difference in source.differences):
         return _noting_unused(read(request), record, "the cfg or the statistics contradict")
     # A user's cfg that differs is refused anyway, and its layers may not be the model's.
-    if source.drafted or not source.differences:
+    if not setting and (source.drafted or not source.differences):
         require_current_record(source, record, str(checkpoint.path))
     colour_order = "BGR" if request.bgr else "RGB"
     source.claim(Fact.INPUT_SCALING, Basis.READ, f"{colour_order} with {record}")

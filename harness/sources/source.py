@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from harness.causes import Difference
-from harness.checkpoint.load import NAME_KEYS, Checkpoint, name_list
+from harness.checkpoint.load import NAME_KEYS, TIMM_RECORD, Checkpoint, name_list
+from harness.checkpoint.unpickle import attributes
 from harness.console import listed
 from harness.errors import BadInput
 from harness.facts import Basis, Claim, Fact
@@ -52,7 +53,18 @@ class Source:
         lists = [self.checkpoint.names] if self.checkpoint else []
         for module in self.whole_modules:
             lists += [name_list(getattr(module, key, None)) for key in NAME_KEYS]
-        return next(filter(None, lists), [])
+        return next(filter(None, lists), []) or self._timm_names()
+
+    def _timm_names(self) -> list[str]:
+        """Return timm's labels, unless their count shows that the classifier is a new one."""
+        states = [vars(module) for module in self.whole_modules]
+        if self.checkpoint:
+            states.append(attributes(self.checkpoint.modules.get("")))
+        for state in states:
+            names = name_list(attributes(state.get(TIMM_RECORD)).get("label_names"))
+            if names and len(names) == self.net.classes:
+                return names
+        return []
 
     @property
     def whole_modules(self) -> list["nn.Module"]:

@@ -55,6 +55,15 @@ def assert_computes(model, cfg, weights="out.weights", **preprocessing):
     torch.testing.assert_close(found, wanted, rtol=0, atol=2e-3)
 
 
+def advised_input(advice):
+    """The first input options in a refusal, as keywords."""
+    start = re.search(r"(mean|std|bgr)=|--mean", str(advice)).start()
+    first = re.split(r"; |\. ", str(advice)[start:])[0]
+    found = re.findall(r"(mean|std)[= ]\(?([-\d., ]*\d)", first)
+    options = {key: tuple(map(float, values.split(","))) for key, values in found}
+    return options | ({"bgr": True} if "bgr" in first else {})
+
+
 def offered_mapping(error):
     """Save the mapping that a refusal offers, as its user would."""
     text = str(getattr(error, "value", error))

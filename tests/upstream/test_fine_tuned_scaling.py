@@ -1,7 +1,5 @@
 """timm's `pretrained_cfg` outlives fine-tuning, so its scaling counts only with evidence."""
 
-import re
-
 import pytest
 import timm
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 
 import harness
 from tests.support.common import saved
+from tests.support.retrained import advised_input
 from tests.support.seeded import photos
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -41,12 +40,6 @@ def export(path, **options):
     return harness.export(path, output="net", size=SHAPE[1:], validate=False, **options)
 
 
-def offered(advice):
-    """The first --mean and --std in a part of a refusal."""
-    mean, std = re.search(r"--mean ([\d.,]*\d) --std ([\d.,]*\d)", advice).groups()
-    return {"mean": tuple(map(float, mean.split(","))), "std": tuple(map(float, std.split(",")))}
-
-
 @torch.no_grad()
 def assert_computes(done, model, scaling):
     images = photos(SHAPE, 2)
@@ -59,8 +52,24 @@ def test_statistics_that_fit_another_scaling_are_asked_about(resnet):
     path = saved(with_statistics_of(resnet, HALVES))
     with pytest.raises(harness.BadInput, match="fits another scaling clearly better") as refusal:
         export(path)
-    advice = str(refusal.value).partition("--trust-cfg")[2]
-    assert_computes(export(path, trust_cfg=True, **offered(advice)), resnet, HALVES)
+    assert "0.485" not in str(refusal.value)
+    assert_computes(export(path, **advised_input(refusal.value)), resnet, HALVES)
+
+
+@pytest.mark.parametrize("stated", [{}, IMAGENET, {"mean": (0.5,)}])
+def test_a_factorys_outdated_record_is_neither_advised_nor_accepted(resnet, stated):
+    path = saved(with_statistics_of(resnet, HALVES).state_dict())
+    factory = 'timm:create_model("resnet18")'
+    with pytest.raises(harness.BadInput, match="fits another scaling clearly better") as refusal:
+        export(path, model=factory, **stated)
+    assert "0.485" not in str(refusal.value)
+    assert_computes(export(path, model=factory, **advised_input(refusal.value)), resnet, HALVES)
+
+
+def test_an_unchanged_model_needs_its_recorded_scaling(resnet):
+    with pytest.raises(harness.BadInput, match="`pretrained_cfg` has other input") as refusal:
+        export(None, model=resnet.eval(), **HALVES)
+    assert_computes(export(None, model=resnet, **advised_input(refusal.value)), resnet, IMAGENET)
 
 
 def test_a_fine_tuned_model_whose_statistics_confirm_the_record_needs_no_option(resnet):
@@ -75,4 +84,4 @@ def test_a_new_classifier_with_no_statistics_to_confirm_the_record_is_asked_abou
     path = saved(model)
     with pytest.raises(harness.BadInput, match="no longer has those 1000 classes") as refusal:
         export(path)
-    assert_computes(export(path, **offered(str(refusal.value))), model, IMAGENET)
+    assert_computes(export(path, **advised_input(refusal.value)), model, IMAGENET)

@@ -10,7 +10,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.misfit import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
 from harness.facts import Basis, Fact
-from harness.sources.records.recorded_scaling import recorded_scaling
+from harness.sources.records.recorded_scaling import RecordedScaling, recorded_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -21,12 +21,12 @@ from harness.sources.statistics.common_scalings import (
     offer_scalings,
     scaling_options,
 )
+from harness.sources.statistics.input_record import against_record
 from harness.sources.statistics.input_signs import later_objection, sign_of_other_input
 
 # The kernels move on while the statistics are gathered, so the estimates are a little off.
 COLOUR_SLACK = 0.01  # on a mean colour in 0..1
 DEVIATION_SLACK = 1.15  # a factor
-RECORD_TOLERANCE = 0.01  # relative; the user may round a recorded mean or deviation
 BLANK_DEVIATION = 0.01  # a scaling under which the images vary less is not offered
 
 # Nine models that were trained on photographs have red ahead of blue by 0.05 or more.
@@ -52,7 +52,11 @@ def examine_input_range(
     stated = Scaling.stated(request, source.net.shape[0])
     fed_inputs = training_inputs(source.net, source.unfused_params)
     estimates = [_before(lacking, fed) for fed in fed_inputs]
-    objection = _against_record(source, stated, estimates)
+    record = recorded_scaling(source)
+    objection = None
+    if record:
+        is_outdated = _is_outdated(record, stated, estimates)
+        objection = against_record(source, request, record, lacking, is_outdated)
     objection = objection or _against_statistics(source, stated, estimates, may_ask)
     if stated.rescales and not (objection or estimates):
         objection = later_objection(source, stated, lacking)
@@ -62,17 +66,21 @@ def examine_input_range(
 
     doubt = "against the model's own evidence" if objection else None
     question = None
+    setting = record if record and record.is_setting else None
     states_scaling = request.mean or request.std
     if estimates and not objection and _is_bluish(estimates[0]):
         doubt = "though the first batch norm suggests the other colour order"
-        if request.bgr is None:
+        if request.bgr is None and not (record and record.bgr is not None):
             question = _colour_order_question(source, estimates[0])
     elif not (estimates or states_scaling) and (sign := sign_of_other_input(source, stated)):
         doubt = "though the first layers suggest another"
         question = f"{sign} If it was trained on plain 0..1, pass --std 1."
     if question and may_ask and not request.trust_cfg:
         source.questions.append(question)
-    _claim(source, request, bool(estimates), doubt)
+    support = "which fits the first batch norm" if estimates else "which no batch norm confirms"
+    if setting:
+        support = f"which agrees with {setting.place}"
+    _claim(source, request, support, doubt)
 
 
 def _before(scaling: Scaling, fed: TrainingInput) -> TrainingInput:
@@ -80,22 +88,11 @@ def _before(scaling: Scaling, fed: TrainingInput) -> TrainingInput:
     return fed.scaled(scaling.std, scaling.mean)
 
 
-def _against_record(
-    source: Source, stated: Scaling, estimates: list[TrainingInput]
-) -> Difference | None:
-    """Return a difference if the model records another scaling, and that is not out of date."""
-    record = recorded_scaling(source)
-    if not record:
-        return None
-    if np.allclose([record.mean, record.std], [stated.mean, stated.std], RECORD_TOLERANCE):
-        return None
-    is_outdated = max(record.std) < NARROW_STD and estimates and _looks_unscaled(estimates[0])
-    if is_outdated and not stated.rescales:
-        return None
-    options = scaling_options(SourceRequest(mean=record.mean, std=record.std))
-    message = f"{source.net.layers[0].place()}: the model's `{record.attribute}` has other input."
-    fix = f"Pass {options}. If you have since trained it on yours, pass --trust-cfg."
-    return Difference(Cause.NORMALISATION, 0, message, fix)
+def _is_outdated(record: RecordedScaling, stated: Scaling, estimates: list[TrainingInput]) -> bool:
+    """Say whether a model that records a narrow scaling has since been trained on plain 0..1."""
+    if record.is_setting or stated.rescales or not estimates:
+        return False
+    return max(record.std) < NARROW_STD and _looks_unscaled(estimates[0])
 
 
 def _against_statistics(
@@ -185,14 +182,13 @@ def _colour_order_question(source: Source, images: TrainingInput) -> str:
     )
 
 
-def _claim(source: Source, request: SourceRequest, has_evidence: bool, doubt: str | None) -> None:
+def _claim(source: Source, request: SourceRequest, support: str, doubt: str | None) -> None:
     order = "BGR" if request.bgr else "RGB"
     options = scaling_options(request)
     value = f"{order} with {options}" if options else f"{order} in 0..1"
     if doubt and request.trust_cfg:
         source.claim(Fact.INPUT_SCALING, Basis.GIVEN, f"{value}, by --trust-cfg, {doubt}")
         return
-    support = "which fits the first batch norm" if has_evidence else "which no batch norm confirms"
     is_given = options or request.bgr is not None
     basis = Basis.GIVEN if is_given else Basis.GUESSED
     source.claim(Fact.INPUT_SCALING, basis, f"{value}, {doubt or support}")

@@ -13,11 +13,14 @@ from harness.checkpoint.statistics import has_statistics
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import at_small_size
 from harness.reference.module import Darknet
+from harness.sources.records.recorded_scaling import MAX_BYTE
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.common_scalings import common_scalings
 
-MAX_BYTE = 255
+# The best wrong scaling left at least 1.9 times the misfit of the right one. That was measured at
+# 64, 96 and 224 pixels, on timm's resnet18.a1_in1k and resnet50.a1_in1k and two fine-tuned copies.
+CLEARLY = 1.5
 # A layer's response is its output's deviation as a share of its biases. Photographs give a network
 # for 0..1 at least a few tenths, and one for 0..255 gets 255 times less. This lies in between.
 FAINT_RESPONSE = 1 / 30
@@ -39,6 +42,11 @@ class EarlyLayers:
         self.built_in = built_in
         self.photographs = photograph_batch(net.shape)
         self.blocks = Darknet(net, self.params).blocks[: _early_count(source)]
+
+    @classmethod
+    def of_stated(cls, source: Source, stated: Scaling, lacking: Scaling) -> "EarlyLayers":
+        """`lacking` is the part of `stated` that the layers do not hold yet: all or nothing."""
+        return cls(source, Scaling.plain(len(stated.std)) if lacking.rescales else stated)
 
     def rivals_of(self, scaling: Scaling) -> dict[str, float]:
         """Return the misfits of the other common scalings by name, the best first."""

@@ -23,12 +23,8 @@ def sign_of_other_input(source: Source, plain: Scaling) -> str | None:
 
 
 def later_objection(source: Source, stated: Scaling, lacking: Scaling) -> Difference | None:
-    """Return a difference if the early layers speak against the user's --mean and --std.
-
-    `lacking` is the part of them that the layers do not hold yet, which is all or nothing.
-    """
-    built_in = Scaling.plain(len(stated.std)) if lacking.rescales else stated
-    early = EarlyLayers(source, built_in)
+    """Return a difference if the early layers speak against the user's --mean and --std."""
+    early = EarlyLayers.of_stated(source, stated, lacking)
     sign = _sign_in_early_layers(source, early, stated, "these --mean and --std give")
     if not sign:
         return None
