@@ -13,7 +13,7 @@ import numpy as np
 from harness.checkpoint.means import channel_sums, filter_means
 from harness.checkpoint.misfit import live_filters
 from harness.checkpoint.statistics import has_statistics
-from harness.formats.layer import IMAGE, Layer
+from harness.formats.layer import COLOUR_CHANNELS, IMAGE, Layer
 from harness.formats.network import Network
 from harness.formats.params import Params, is_scaled_up
 
@@ -37,7 +37,6 @@ RANGE_OVER_DEVIATION = 4
 # A batch norm starts with mean 0 and variance 1, and short training leaves a share of that. These
 # shares are tried, from none to 99%.
 LEFTOVERS = 1 - np.geomspace(1, 0.01, 40)
-_COLOURS = 3
 _TINY = 1e-12  # only keeps divisions finite
 
 
@@ -130,7 +129,7 @@ def _estimate(
     deviations = np.sqrt((variance - leftover).clip(0) / trained_share)
     floors = deviations / response.max_gain
     # Kernels that were summed from colour ones keep the variance of colours that now cancel.
-    has_colour = response.slopes.shape[1] >= _COLOURS
+    has_colour = response.slopes.shape[1] >= COLOUR_CHANNELS
     highest = np.sort(floors)[::-1][min(outliers, len(floors) - 1)]
     min_deviation = float(highest if has_colour else np.median(floors))
 

@@ -11,6 +11,7 @@ from harness.forks.deploying import renamed, training_readers, with_clean_cfg
 from harness.forks.portability import portability
 from harness.forks.usage import with_usage
 from harness.formats.bundle import whole_model
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.formats.network import Network
 from harness.formats.params import Params, flaw
 from harness.formats.training import helper_layers, with_training_cfg
@@ -27,8 +28,6 @@ from harness.surgery.training_due import training_due
 from harness.tracing.recording.model import Model, open_module
 from harness.tracing.recording.record import run
 from harness.verify.kernel_scale import at_training_scale
-
-_COLOURS = 3
 
 
 @dataclass
@@ -120,8 +119,10 @@ def _class_names(module: Darknet, net: Network) -> list[str]:
 
 def _for_rgb(net: Network, params: dict[int, Params]) -> dict[int, Params]:
     """Return the arrays that compute on RGB what these compute on BGR."""
-    if net.shape[0] != _COLOURS:
-        raise BadInput(f"Leave out --bgr: expected {_COLOURS} channels, found {net.shape[0]}.")
+    if net.shape[0] != COLOUR_CHANNELS:
+        raise BadInput(
+            f"Leave out --bgr: expected {COLOUR_CHANNELS} channels, found {net.shape[0]}."
+        )
     source = Source(net, dict(params))
     try:
         fold_colour_order(source, SourceRequest(bgr=True))

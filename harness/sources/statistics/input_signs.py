@@ -1,6 +1,7 @@
 """Question the input scaling of a network whose first layer has no batch norm to remember it."""
 
 from harness.causes import Cause, Difference
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 from harness.sources.statistics.common_scalings import BYTE_STD, IMAGENET, offer_scalings
@@ -8,7 +9,6 @@ from harness.sources.statistics.input_response import EarlyLayers
 
 CLEAR_MISFIT = 1.0  # a later batch norm has to misfit by this much, as `EarlyLayers` measures it
 BETTER_SHARE = 0.5  # and another scaling may leave at most this share of that
-_COLOURS = 3
 
 
 def sign_of_other_input(source: Source, plain: Scaling) -> str | None:
@@ -57,5 +57,5 @@ def _is_torchvision_without_norms(source: Source) -> bool:
     has_norms = any(params.normalised for params in source.params.values())
     # A first layer without keys is one that we made from the model's own arithmetic.
     scales_itself = not source.params[source.net.weighted[0].index].keys
-    is_rgb = source.net.shape[0] == _COLOURS
+    is_rgb = source.net.shape[0] == COLOUR_CHANNELS
     return "torchvision" in libraries and is_rgb and not has_norms and not scales_itself
