@@ -119,7 +119,8 @@ def _class_names(module: Darknet, net: Network) -> list[str]:
 
 def _for_rgb(net: Network, params: dict[int, Params]) -> dict[int, Params]:
     """Return the arrays that compute on RGB what these compute on BGR."""
-    if net.shape[0] != COLOUR_CHANNELS:
+    channels = net.shape[0]
+    if channels != COLOUR_CHANNELS:
         raise BadInput(
             f"Leave out --bgr: expected {COLOUR_CHANNELS} channels, found {net.shape[0]}."
         )
