@@ -121,9 +121,7 @@ def _for_rgb(net: Network, params: dict[int, Params]) -> dict[int, Params]:
     """Return the arrays that compute on RGB what these compute on BGR."""
     channels = net.shape[0]
     if channels != COLOUR_CHANNELS:
-        raise BadInput(
-            f"Leave out --bgr: expected {COLOUR_CHANNELS} channels, found {net.shape[0]}."
-        )
+        raise BadInput(f"Leave out --bgr: expected {COLOUR_CHANNELS} channels, found {channels}.")
     source = Source(net, dict(params))
     try:
         fold_colour_order(source, SourceRequest(bgr=True))

@@ -115,7 +115,7 @@ def test_a_region_head_is_refused_and_can_be_saved(here, shared):
     module = harness.set_classes(harness.load(cfg, cfg.with_suffix(".weights")), keep=[14, 7])
     with pytest.raises(BadInput, match=r"\[region\].*harness.save"):
         exported(module)
-    saved = harness.save(module, "new")
+    saved = harness.save(module, "new", for_training=True)  # since its softmax has lost classes
     assert read_network(saved.cfg).classes == 2
     passed(harness.check(cfg=saved.cfg, weights=saved.weights, model=module, images=ASTRONAUT))
 
