@@ -28,6 +28,7 @@ from harness.pipeline.run import run
 from harness.reference.module import Darknet
 from harness.report import Reports
 from harness.sources.drafted import Draft
+from harness.sources.exported import built_in_options
 from harness.tracing.ending.head_options import HeadOptions
 from harness.tracing.recording.model import ModelSource
 from harness.verify.compare import TOLERANCE
@@ -177,6 +178,9 @@ def export(
         if cfg:
             inapplicable("--cfg describes the model", model=model, code=code, entry=entry)
             model = _load_whole(cfg, checkpoint)
+            if built_in := built_in_options(model.net):
+                reason = f"these weights apply {built_in} already"
+                inapplicable(reason, mean=mean or None, std=std or None, bgr=bgr or None)
             model_option = f"harness:load({str(cfg)!r}, {str(checkpoint)!r})"
             checkpoint = None
             _, height, width = model.net.shape

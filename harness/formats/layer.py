@@ -14,6 +14,12 @@ BATCH_AXES = 4  # of a batch of images or of maps: batch, channels, height and w
 KERNEL_AXES = 4  # of a convolution: filters, channels, height and width
 
 
+def bgr_order(channels: int) -> list[int]:
+    """Return the channels with red and blue swapped. Any others stay in place, as in BGRA."""
+    colours = min(channels, COLOUR_CHANNELS)
+    return [*reversed(range(colours)), *range(colours, channels)]
+
+
 @dataclass
 class Layer:
     """A section after [net]. `layer["stride"]` gives one of its options."""

@@ -120,7 +120,7 @@ def _class_names(module: Darknet, net: Network) -> list[str]:
 def _for_rgb(net: Network, params: dict[int, Params]) -> dict[int, Params]:
     """Return the arrays that compute on RGB what these compute on BGR."""
     channels = net.shape[0]
-    if channels != COLOUR_CHANNELS:
+    if channels < COLOUR_CHANNELS:
         raise BadInput(f"Leave out --bgr: expected {COLOUR_CHANNELS} channels, found {channels}.")
     source = Source(net, dict(params))
     try:

@@ -3,11 +3,14 @@
 A checkpoint of the model does not show it, so converting a later one would silently lose it.
 """
 
+import re
+
 from harness.causes import Cause, Difference
 from harness.errors import BadInput
 from harness.formats.editing import marks, title, with_marks
 from harness.formats.layer import Layer
 from harness.formats.network import Network
+from harness.formats.params import DARKNET_EPS
 from harness.sources.class_repair import fix_lone_class
 from harness.sources.refilling import layers_needing_the_model
 from harness.sources.request import SourceRequest
@@ -19,6 +22,7 @@ _FOLDED = "more is folded into it"
 _NEEDS_MODEL = "only the model can fill it"
 _CLASS_IGNORED = "the model ignores its class"
 _WRITTEN_WITH = "written with "
+_EPSILON = re.compile(r"epsilon (\d(?:\.\d{1,20})?(?:e-\d\d)?)")
 
 
 def with_export_marks(source: Source, request: SourceRequest) -> Network:
@@ -34,6 +38,8 @@ def with_export_marks(source: Source, request: SourceRequest) -> Network:
             by_layer[index].append(_NEEDS_MODEL)
         elif source.binding.nodes[index].altered:
             by_layer[index].append(_FOLDED)
+        if params.normalised and params.eps != DARKNET_EPS:  # which is also PyTorch's default
+            by_layer[index].append(f"epsilon {params.eps:g}")
         if index in source.sure_classes:
             by_layer[index].append(_CLASS_IGNORED)
     if by_layer and (options := _input_options(source, request)):
@@ -55,7 +61,37 @@ def input_option_differences(source: Source, request: SourceRequest) -> list[Dif
             )
             fix = f"Pass {recorded}. If the model's input has changed since, export it again."
             differences.append(Difference(Cause.NORMALISATION, layer.index, message, fix))
+    is_applied_twice = stated and built_in_options(source.net) and _has_our_keys(source)
+    if is_applied_twice and not request.trust_cfg:
+        message = (
+            f"{source.net.file}: these tensors were made from its exported weights, which apply "
+            f"{built_in_options(source.net)} already."
+        )
+        fix = f"Leave out {stated}. If you have since trained them on such input, pass --trust-cfg."
+        differences.append(Difference(Cause.NORMALISATION, 0, message, fix))
     return differences
+
+
+def _has_our_keys(source: Source) -> bool:
+    """Whether the tensors have the keys of `harness.load`, and the exported model had others."""
+    last = source.net.weighted[-1]
+    is_ours = source.params[last.index].key.startswith(f"layers.{last.index}.")
+    return is_ours and last not in _layers_under_exported_keys(source)
+
+
+def built_in_options(net: Network) -> str:
+    """Return the input options that the weights of this exported cfg apply already, if any."""
+    return next(filter(None, (_recorded_options(net, layer) for layer in net.weighted)), "")
+
+
+def exported_epsilons(source: Source) -> dict[int, float]:
+    """Return each layer's epsilon in the exported model, where that was not the default."""
+    found = {}
+    for layer in _layers_under_exported_keys(source):
+        for mark in marks(source.net, layer):
+            if recorded := _EPSILON.fullmatch(mark):
+                found[layer.index] = float(recorded[1])
+    return found
 
 
 def repeat_export_changes(source: Source, with_implicit: set[int]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from harness.causes import Cause, Difference
 from harness.errors import BadInput
 from harness.formats.editing import has_scaling_layer, with_scaling_layer
+from harness.formats.layer import bgr_order
 from harness.formats.network import Network
 from harness.formats.params import Params
 from harness.sources.request import SourceRequest
@@ -89,7 +90,7 @@ def fold_colour_order(source: Source, request: SourceRequest) -> None:
         "--bgr needs a convolution without groups here, to fold into. Pass --model.",
     )
     params = source.params[index]
-    kernel = np.ascontiguousarray(params.arrays["kernel"][:, ::-1])
+    kernel = np.ascontiguousarray(params.arrays["kernel"][:, bgr_order(source.net.shape[0])])
     source.params[index] = replace(params, arrays=params.arrays | {"kernel": kernel})
 
 

@@ -1,5 +1,7 @@
 """A checkpoint with its model's exported cfg gives the exported weights, or asks for the model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -85,3 +87,46 @@ def test_a_computed_kernel_cannot_go_back_into_its_model(here):
     harness.convert(done.weights, cfg=done.cfg, output="back.pth")
     harness.convert("back.pth", cfg=done.cfg, output="later.weights")
     assert_same_function(done, "later.weights")
+
+
+def test_the_exported_cfg_remembers_the_epsilon(here):
+    torch.manual_seed(0)
+    model = Net()
+    model.second[0].weight.data *= 0.05  # so that the epsilon matters
+    model.second[1].eps = 1e-3
+    recalibrated(model, photos(SHAPE))
+    done = harness.export(model=model, size=SHAPE[1:], output="net", validate=False)
+    harness.convert(saved(model.state_dict()), cfg=done.cfg, output="later.weights")
+    assert_same_function(done, "later.weights")
+
+
+def test_exported_weights_do_not_get_the_input_options_twice(here):
+    _, done = exported({}, {"bgr": True})
+    rewrite = {"cfg": done.cfg, "output": "again", "validate": False}
+    with pytest.raises(BadInput, match="already"):
+        harness.export(done.weights, **rewrite, bgr=True)
+    assert_same_function(done, harness.export(done.weights, **rewrite).weights)
+
+    harness.convert(done.weights, cfg=done.cfg, output="back.pth")
+    with pytest.raises(BadInput, match="already"):
+        harness.convert("back.pth", cfg=done.cfg, output="later.weights", bgr=True)
+    harness.convert("back.pth", cfg=done.cfg, output="later.weights")
+    assert_same_function(done, "later.weights")
+
+
+def test_bgr_leaves_a_fourth_channel_in_place(here):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 4, 3))
+    colours = photos(SHAPE)
+    rgba = torch.cat([colours, 1 - colours[:, 1:2].flip(3)], 1)
+    bgra = rgba[:, [2, 1, 0, 3]]
+    recalibrated(model, bgra)
+    options = {"model": model, "size": SHAPE[1:], "output": "net", "validate": False}
+    with pytest.raises(BadInput, match="pass bgr=True"):
+        harness.export(**options)
+    done = harness.export(**options, bgr=True)
+    with torch.no_grad():
+        found = harness.load(done.cfg, done.weights)(rgba)
+        torch.testing.assert_close(found, model(bgra), rtol=0, atol=1e-4)
+    harness.convert(saved(model.state_dict()), cfg=done.cfg, output="later.weights", bgr=True)
+    assert Path("later.weights").read_bytes() == done.weights.read_bytes()

@@ -21,6 +21,7 @@ from harness.facts import Basis, Fact
 from harness.formats.network import Network, at_small_size
 from harness.formats.params import Params
 from harness.reference.module import Darknet
+from harness.sources.exported import exported_epsilons
 from harness.sources.records.code_bases import possible_epsilons
 from harness.sources.records.pickled import pickled_eps
 from harness.sources.request import SourceRequest
@@ -66,6 +67,11 @@ def assume_eps(source: Source, request: SourceRequest) -> Assumption:
         return Assumption(Basis.GIVEN, "from --bn-eps")
     if all(pickled.values()):
         return Assumption(Basis.READ, "from the pickled model", recorded=True)
+    if exported := exported_epsilons(source):
+        for index in pickled:
+            eps = exported.get(index, PYTORCH_EPS)
+            source.params[index] = replace(source.params[index], eps=eps)
+        return Assumption(Basis.READ, "from the exported cfg's comments")
     if candidates:
         alternatives = candidates[1:]
         basis = Basis.GUESSED if alternatives else Basis.READ

@@ -10,6 +10,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.misfit import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
 from harness.facts import Basis, Fact
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.sources.records.recorded_scaling import RecordedScaling, recorded_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
@@ -165,9 +166,9 @@ def _distance_from_photographs(images: TrainingInput) -> float:
 
 def _is_bluish(images: TrainingInput) -> bool:
     """Say whether the mean colour has clearly more blue than red, which is a sign of BGR."""
-    blue_less_red = np.array([-1, 0, 1])
-    if len(images.colour) != len(blue_less_red):
+    if len(images.colour) not in (COLOUR_CHANNELS, COLOUR_CHANNELS + 1):  # as OpenCV reads them
         return False
+    blue_less_red = np.array([-1, 0, 1, 0])[: len(images.colour)]
     standard_error = np.sqrt(abs(blue_less_red @ images.covariance @ blue_less_red))
     return bool(images.colour @ blue_less_red > max(MAX_BLUE_LEAD, SIGNIFICANT * standard_error))
 

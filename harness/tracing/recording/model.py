@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from harness.checkpoint.load import Checkpoint, is_bookkeeping, plain_key
 from harness.console import listed
 from harness.errors import BadInput
-from harness.formats.layer import dims
+from harness.formats.layer import COLOUR_CHANNELS, bgr_order, dims
 from harness.torch_private import uncompiled
 from harness.tracing.recording.factory import Factory
 
@@ -53,7 +53,8 @@ class Model:
         if self.std:
             images = images / torch.tensor(self.std).view(1, -1, 1, 1)
         if self.bgr:  # last, since mean and std are given red first
-            images = images.flip(1)
+            has_more_channels = channels > COLOUR_CHANNELS
+            images = images[:, bgr_order(channels)] if has_more_channels else images.flip(1)
         return images
 
 
