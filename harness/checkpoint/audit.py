@@ -72,9 +72,9 @@ def audit(
 
     def other_batches() -> Iterator[np.ndarray]:
         drawn_scenes = find_images([shipped("images/scenes")])
-        yield prepare(_image_batch(drawn_scenes, net.shape))
+        yield prepare(image_batch(drawn_scenes, net.shape))
         if images:
-            yield prepare(_image_batch(images, net.shape))
+            yield prepare(image_batch(images, net.shape))
 
     def audit_on(batch: np.ndarray) -> Audit:
         run = AuditRun(net, params, prepare(batch))
@@ -84,17 +84,17 @@ def audit(
     on_photographs = audit_on(photograph_batch(net.shape))
     if on_photographs.state == State.CONFIRMED or not images or list(images) == find_images([]):
         return on_photographs
-    on_own_images = audit_on(_image_batch(images, net.shape))
+    on_own_images = audit_on(image_batch(images, net.shape))
     return min(on_photographs, on_own_images, key=_mean_misfit)
 
 
 @lru_cache(maxsize=1)
 def photograph_batch(shape: Shape) -> np.ndarray:
     """Return the shipped photographs. Every caller gets the same array, so none may write to it."""
-    return _image_batch(find_images([]), shape)
+    return image_batch(find_images([]), shape)
 
 
-def _image_batch(paths: Sequence[Path], shape: Shape) -> np.ndarray:
+def image_batch(paths: Sequence[Path], shape: Shape) -> np.ndarray:
     return np.vstack([to_input(fit(path, shape, STRETCH)[0]) for path in paths[:BATCH_SIZE]])
 
 

@@ -4,6 +4,9 @@
 it was, so it is applied unasked to a model with new classes only if a batch norm confirms it.
 """
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from harness.errors import BadInput
 from harness.sources.records.recorded_scaling import RecordedScaling
 from harness.sources.source import Source
@@ -15,14 +18,16 @@ from harness.sources.statistics.input_response import CLEARLY, EarlyLayers
 _GOOD_MISFIT = 0.5  # the right scaling left 0.18 to 0.36, and wrong ones at least 0.61
 
 
-def require_current_record(source: Source, record: RecordedScaling, file: str) -> None:
+def require_current_record(
+    source: Source, record: RecordedScaling, file: str, images: Sequence[Path]
+) -> None:
     """Ask for --mean and --std if the model may have been trained with others since.
 
     `source` was read with the recorded scaling, so its layers apply that.
     """
     if not record.is_of_pretraining or not _has_other_classes(source, record):
         return
-    early = EarlyLayers(source, built_in=record.scaling)
+    early = EarlyLayers(source, built_in=record.scaling, images=images)
     misfit = early.misfit(record.scaling)
     rivals = early.rivals_of(record.scaling)
     close = [name for name, other in rivals.items() if other <= CLEARLY * misfit]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from harness.causes import Cause
+from harness.checkpoint.audit import State
 from harness.checkpoint.load import Checkpoint
 from harness.checkpoint.rebuild.code import Code
 from harness.checkpoint.rebuild.model import rebuild
@@ -90,7 +91,8 @@ def read_with_recorded_scaling(
     """Call `read` with the mean and deviation that the model records, if the user states none.
 
     Training the model further on other input leaves the record as it was. So where the evidence
-    is against the record, the source is read without it.
+    is against the record, the source is read without it. That reading asks which is right, unless
+    the record is an ultralytics `transforms` and the model was trained on plain 0..1.
     """
     if request.mean or request.std:
         return read(request)
@@ -113,12 +115,16 @@ def read_with_recorded_scaling(
     if own_scaling(module, shape).includes(record.scaling):
         return read(request)
 
-    source = read(replace(request, mean=record.mean, std=record.std))
+    source = read(replace(request, mean=record.mean, std=record.std, is_scaling_recorded=True))
     if any(difference.cause == Cause.NORMALISATION for difference in source.differences):
         return _noting_unused(read(request), record, "the cfg or the statistics contradict")
+    if source.audit == State.WRONG:  # a wrong scaling can look like a wrong layer
+        unscaled = read(request)
+        if unscaled.audit != State.WRONG:
+            return _noting_unused(unscaled, record, "the statistics contradict")
     # A user's cfg that differs is refused anyway, and its layers may not be the model's.
     if not setting and (source.drafted or not source.differences):
-        require_current_record(source, record, str(checkpoint.path))
+        require_current_record(source, record, str(checkpoint.path), request.images)
     colour_order = "BGR" if request.bgr else "RGB"
     source.claim(Fact.INPUT_SCALING, Basis.READ, f"{colour_order} with {record}")
     return source

@@ -22,6 +22,7 @@ class SourceRequest:
     trust_cfg: bool = False
     mean: tuple[float, ...] = ()  # in the order of darknet's channels: red, green, blue
     std: tuple[float, ...] = ()
+    is_scaling_recorded: bool = False  # `mean` and `std` are the model's record, and not typed
     bgr: bool | None = None  # None where the user did not say
     images: tuple[Path, ...] = ()  # the user's own, if any
     may_add_layers: bool = False  # we write the weights, so we can write another cfg for them
@@ -42,6 +43,10 @@ class SourceRequest:
     @property
     def names_a_module(self) -> bool:
         return self.model is not None or self.code is not None
+
+    @property
+    def has_typed_scaling(self) -> bool:
+        return bool(self.mean or self.std) and not self.is_scaling_recorded
 
     def refuse_options(self, reason: str) -> None:
         """Refuse the options that describe a checkpoint or a model, in a run that has neither."""

@@ -238,7 +238,7 @@ def test_a_first_convolution_behind_stacked_pixels_does_not_set_the_channels(lay
 
 
 @pytest.mark.parametrize("is_outdated", [False, True])
-def test_a_recorded_scaling_is_used_unless_the_statistics_contradict_it(is_outdated):
+def test_a_recorded_scaling_is_used_or_else_asked_about(is_outdated):
     scaling = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
     module = seeded(lambda: nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16)), (3, 64, 64))
     if not is_outdated:
@@ -246,11 +246,14 @@ def test_a_recorded_scaling_is_used_unless_the_statistics_contradict_it(is_outda
         module.train()((photos((3, 64, 64)) - mean) / std)
     plain = copy.deepcopy(module)
     module.pretrained_cfg = scaling | {"input_size": (3, 64, 48)}
-    done = exported(saved(module), code=None, size=None)
+    answer = {"std": 1} if is_outdated else {}
+    if is_outdated:
+        with pytest.raises(BadInput, match=r"std=1\b.*mean=\(0\.485"):
+            exported(saved(module), code=None, size=None)
+    done = exported(saved(module), code=None, size=None, **answer)
     written = done.weights.read_bytes()
     assert read_network(done.cfg).shape == (3, 64, 48)
-    assert written == converted("model.pth", done.cfg)
-    assert ("Did not apply the mean 0.485" in " ".join(done.notes)) == is_outdated
+    assert written == converted("model.pth", done.cfg, **answer)
     stated = {} if is_outdated else scaling
     by_hand = exported(None, code=None, model=plain, size=(48, 64), **stated)
     assert written == by_hand.weights.read_bytes()

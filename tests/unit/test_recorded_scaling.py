@@ -26,6 +26,12 @@ RECORDS = [
     ({"cfg": {"MODEL": {"PIXEL_MEAN": BYTES["mean"], "PIXEL_STD": BYTES["std"]}}}, IMAGENET),
     ({"cfg": {"img_norm_cfg": CAFFE}}, {"mean": MEAN, "std": (1 / 255,), "bgr": True}),
     ({"meta": {"config": CONFIG}}, IMAGENET),
+    ({"normalization_mean": MEAN, "normalization_std": STD}, IMAGENET),
+    ({"train_mean": torch.tensor(MEAN), "train_std": torch.tensor(STD)}, IMAGENET),
+    ({"mean_rgb": MEAN, "std_rgb": STD}, IMAGENET),
+    ({"stats": IMAGENET}, IMAGENET),
+    ({"input.mean": MEAN, "input.std": STD}, IMAGENET),
+    ({"other_mean": STD, "other_std": MEAN, "args": IMAGENET}, IMAGENET),
 ]
 
 
@@ -83,6 +89,10 @@ def test_a_recorded_scaling_is_asked_for_with_a_cfg(settings, scaling):
         {"cfg": {"init_cfg": {"mean": 0, "std": 0.01}, "noise": {"mean": 0.1, "std": 0.1}}},
         {"cfg": {"mean": [0, 0, 0], "std": [255, 255, 255], "bgr_to_rgb": True}},
         {"metrics": {"mean": 0.9, "std": 0.1}},
+        {"stats": {"mean": 0.9, "std": 0.1}, "train_mean": 0.9, "train_std": 0.1},
+        {"metrics": IMAGENET, "bbox": IMAGENET, "noise": IMAGENET},
+        {"running_mean": MEAN, "running_std": STD, "target_means": MEAN, "target_stds": STD},
+        {"val_acc_mean": MEAN, "val_acc_std": STD},
     ],
 )
 def test_settings_that_call_for_no_scaling_raise_no_alarm(settings):

@@ -6,18 +6,27 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from harness.checkpoint.load import TIMM_RECORD, Checkpoint
 from harness.checkpoint.settings import Settings, is_of_training, numbers_in, settings_in_text
 from harness.checkpoint.unpickle import attributes, small_array
+from harness.formats.layer import COLOUR_CHANNELS
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
 
 MAX_BYTE = 255
 RECORD_TOLERANCE = 0.01  # relative; the user may round a recorded mean or deviation
-_MEAN_KEY = re.compile(r"((?:img|image|pixel|input|data|dataset|rgb|norm|normali[sz]e)_)?mean(s?)")
+_INPUT_MEAN_KEY = re.compile(
+    r"((img|image|pixel|input|data|dataset|rgb|norm|normali[sz]e)_)?means?"
+)
 # Settings for these have a mean and a deviation too.
 _NOT_OF_IMAGES = re.compile(r"init_cfg|initiali|noise|target|label|loss|coder|teacher", re.I)
+_OTHER_STATISTICS = re.compile(  # these may have three values by chance
+    r"running|moving|(?<!letter)(?<!letter_)box|anchor|delta|metric|score|accuracy|latent|feat"
+    r"|(?<![a-z])(acc|iou|bn)(?![a-z])",
+    re.IGNORECASE,
+)
 _OF_IMAGES = re.compile(r"norm|transform|preproc", re.IGNORECASE)
 _TO_RGB_KEYS = ("to_rgb", "bgr_to_rgb")  # OpenMMLab's, which reads BGR in 0..255
 _SWITCH_KEYS = ("normalize", "normalise", "do_normalize")
@@ -79,15 +88,22 @@ def recorded_scaling(source: Source) -> RecordedScaling | None:
 
 
 def scaling_in_settings(checkpoint: Checkpoint, channels: int) -> RecordedScaling | None:
-    """Return the shallowest record among the trainer's settings, with its values for 0..1."""
+    """Return the shallowest record among the trainer's settings, with its values for 0..1.
+
+    A record whose name says that it is of the input outranks one that only has three values.
+    """
+    unnamed = None
     for path, settings in _settings_of_input(checkpoint):
         lowered = {key.lower(): value for key, value in settings.items() if isinstance(key, str)}
         if any(lowered.get(key) is False for key in _SWITCH_KEYS):
             continue
         for key in lowered:
-            if record := _setting(path, lowered, key, channels):
+            record = _setting(path, lowered, key, channels)
+            if record and _is_named_as_input(path, key):
                 return record
-    return None
+            if record and _is_of_colours(record.attribute, lowered, key):
+                unnamed = unnamed or record
+    return unnamed
 
 
 def _settings_of_input(checkpoint: Checkpoint) -> Iterator[tuple[str, Settings]]:
@@ -95,21 +111,38 @@ def _settings_of_input(checkpoint: Checkpoint) -> Iterator[tuple[str, Settings]]
     for path, settings in checkpoint.settings.items():
         if _NOT_OF_IMAGES.search(path) or TIMM_RECORD in path:
             continue
-        if is_of_training(path) or _OF_IMAGES.search(path):
-            yield path, settings
-            for key in _CONFIG_TEXT_KEYS:
-                for own in settings_in_text(settings.get(key)):
-                    yield f"{path}.{key}".lstrip("."), own
+        yield path, settings
+        for key in _CONFIG_TEXT_KEYS:
+            for own in settings_in_text(settings.get(key)):
+                yield f"{path}.{key}".lstrip("."), own
+
+
+def _is_named_as_input(path: str, key: str) -> bool:
+    is_likely_place = is_of_training(path) or _OF_IMAGES.search(path)
+    return bool(is_likely_place and _INPUT_MEAN_KEY.fullmatch(key))
+
+
+def _is_of_colours(place: str, settings: Settings, key: str) -> bool:
+    """Say whether the pair has a value for each colour, and no name that says otherwise."""
+    if _NOT_OF_IMAGES.search(place) or _OTHER_STATISTICS.search(place):
+        return False
+    if "." in key and isinstance(settings[key], Tensor):  # a buffer in a bare state dict
+        return False
+    pair = [numbers_in(settings[name], COLOUR_CHANNELS) for name in (key, _std_key(key))]
+    return all(values is not None and values.size == COLOUR_CHANNELS for values in pair)
+
+
+def _std_key(mean_key: str) -> str:
+    return "std".join(mean_key.rsplit("mean", 1))
 
 
 def _setting(path: str, settings: Settings, key: str, channels: int) -> RecordedScaling | None:
-    """Return the record whose mean is under this key, if it is one."""
-    named = _MEAN_KEY.fullmatch(key)
-    if not named:
+    """Return the record whose mean is under this key, if its values can be one."""
+    prefix, word, _ = key.rpartition("mean")
+    if not word:
         return None
-    prefix, plural = named.groups("")
     mean = _per_channel(settings[key], channels)
-    std = _per_channel(settings.get(f"{prefix}std{plural}"), channels)
+    std = _per_channel(settings.get(_std_key(key)), channels)
     if mean is None or std is None or not std.all():
         return None
     flags = [settings[flag] for flag in _TO_RGB_KEYS if isinstance(settings.get(flag), bool)]

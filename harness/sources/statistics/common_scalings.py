@@ -6,11 +6,12 @@ from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 
 BYTE_STD = 0.00392157  # 1 / 255, as the user would type it
+PLAIN = "plain 0..1"
 IMAGENET = "ImageNet's mean and deviation"
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _COMMON = {
-    "plain 0..1": SourceRequest(),
+    PLAIN: SourceRequest(),
     "0..255": SourceRequest(std=(BYTE_STD,)),
     IMAGENET: SourceRequest(mean=IMAGENET_MEAN, std=IMAGENET_STD),
     "-1..1": SourceRequest(mean=(0.5,), std=(0.5,)),
@@ -29,9 +30,9 @@ def common_scalings(channels: int) -> dict[str, Scaling]:
     }
 
 
-def offer_scalings(names: Iterable[str]) -> str:
+def offer_scalings(names: Iterable[str], plain: str = "no option") -> str:
     """Return the options for each of these common scalings, followed by its name."""
-    return "; ".join(f"{scaling_options(_COMMON[name]) or 'no option'} ({name})" for name in names)
+    return "; ".join(f"{scaling_options(_COMMON[name]) or plain} ({name})" for name in names)
 
 
 def scaling_options(request: SourceRequest) -> str:

@@ -10,7 +10,7 @@ from harness.causes import Cause, Difference
 from harness.checkpoint.misfit import SIGNIFICANT
 from harness.checkpoint.training_input import TrainingInput, training_inputs
 from harness.facts import Basis, Fact
-from harness.sources.records.recorded_scaling import RecordedScaling, recorded_scaling
+from harness.sources.records.recorded_scaling import recorded_scaling
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
@@ -21,7 +21,7 @@ from harness.sources.statistics.common_scalings import (
     offer_scalings,
     scaling_options,
 )
-from harness.sources.statistics.input_record import against_record
+from harness.sources.statistics.input_record import RecordFinding, against_record
 from harness.sources.statistics.input_signs import later_objection, sign_of_other_input
 
 # The kernels move on while the statistics are gathered, so the estimates are a little off.
@@ -53,18 +53,22 @@ def examine_input_range(
     fed_inputs = training_inputs(source.net, source.unfused_params)
     estimates = [_before(lacking, fed) for fed in fed_inputs]
     record = recorded_scaling(source)
-    objection = None
+    finding = RecordFinding()
     if record:
-        is_outdated = _is_outdated(record, stated, estimates)
-        objection = against_record(source, request, record, lacking, is_outdated)
-    objection = objection or _against_statistics(source, stated, estimates, may_ask)
+        looks_plain = _looks_plain(record.scaling, stated, estimates)
+        finding = against_record(source, request, record, lacking, looks_plain)
+    objection = finding.objection or _against_statistics(
+        source, stated, estimates, may_ask, finding.is_vouched_for
+    )
     if stated.rescales and not (objection or estimates):
         objection = later_objection(source, stated, lacking)
     if objection and not request.trust_cfg:
         source.differences.append(objection)
         return
 
-    doubt = "against the model's own evidence" if objection else None
+    doubt = "against the model's own evidence" if objection else finding.doubt
+    if not doubt and _looks_plain(stated, stated, estimates):
+        doubt = "though the first batch norm suggests plain 0..1"
     question = None
     setting = record if record and record.is_setting else None
     states_scaling = request.mean or request.std
@@ -88,20 +92,35 @@ def _before(scaling: Scaling, fed: TrainingInput) -> TrainingInput:
     return fed.scaled(scaling.std, scaling.mean)
 
 
-def _is_outdated(record: RecordedScaling, stated: Scaling, estimates: list[TrainingInput]) -> bool:
-    """Say whether a model that records a narrow scaling has since been trained on plain 0..1."""
-    if record.is_setting or stated.rescales or not estimates:
+def _fed(stated: Scaling, images: TrainingInput) -> TrainingInput:
+    """Return what this scaling makes of the images."""
+    return images.scaled(1 / stated.std, -stated.mean / stated.std)
+
+
+def _looks_plain(scaling: Scaling, stated: Scaling, estimates: list[TrainingInput]) -> bool:
+    """Say whether `scaling` is narrow, though the model seems to have been fed plain 0..1.
+
+    Bright images with little contrast give the same statistics under the narrow scaling.
+    """
+    if not estimates or scaling.std.max() >= NARROW_STD:
         return False
-    return max(record.std) < NARROW_STD and _looks_unscaled(estimates[0])
+    return _looks_unscaled(_fed(stated, estimates[0]))
 
 
 def _against_statistics(
-    source: Source, stated: Scaling, estimates: list[TrainingInput], takes_options: bool
+    source: Source,
+    stated: Scaling,
+    estimates: list[TrainingInput],
+    takes_options: bool,
+    is_vouched_for: bool,
 ) -> Difference | None:
-    """Return a difference if the images are impossible, or if the model was fed unscaled ones."""
+    """Return a difference if the images are impossible, or if the model was fed unscaled ones.
+
+    The latter is only a sign, which does not count if the stated scaling `is_vouched_for`.
+    """
     if not estimates:
         return None
-    fed = estimates[0].scaled(1 / stated.std, -stated.mean / stated.std)
+    fed = _fed(stated, estimates[0])
     found = (
         f"{source.net.layers[0].place()}: the first batch norm was trained on input with a mean of "
         f"{comma_separated(fed.colour, _SHOWN_DIGITS)} and a deviation of at least "
@@ -112,7 +131,7 @@ def _against_statistics(
         message = f"{found}, which no image gives with {stated_as}."
         how = "Pass" if takes_options else "Convert the checkpoint again, and pass"
         fix = f"{how} what the training code did to an image in 0..1. {_offer_possible(fed)}"
-    elif stated.std.max() < NARROW_STD and _looks_unscaled(fed):
+    elif _looks_plain(stated, stated, estimates) and not is_vouched_for:
         message = f"{found}. That is plain 0..1, and not what these --mean and --std give."
         fix = "Leave them out."
     elif np.allclose(stated.std, BYTE_STD) and estimates[0].min_deviation < BLANK_DEVIATION:

@@ -1,5 +1,7 @@
 """Hold the stated input scaling against the one that the checkpoint or the model records."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from harness.causes import Cause, Difference
@@ -7,11 +9,18 @@ from harness.sources.records.recorded_scaling import RecordedScaling, is_about
 from harness.sources.request import SourceRequest
 from harness.sources.scaling import Scaling
 from harness.sources.source import Source
-from harness.sources.statistics.common_scalings import offer_scalings, scaling_options
+from harness.sources.statistics.common_scalings import PLAIN, offer_scalings, scaling_options
 from harness.sources.statistics.input_own_scaling import changes_only_range, own_scaling
 from harness.sources.statistics.input_response import CLEARLY, EarlyLayers
 
 _DECIMALS = 8  # of an advised value; a division leaves noise beyond them
+
+
+@dataclass(frozen=True)
+class RecordFinding:
+    objection: Difference | None = None
+    is_vouched_for: bool = False  # the user typed what the record says, which outweighs weak signs
+    doubt: str | None = None  # such a sign, for the claim
 
 
 def against_record(
@@ -19,23 +28,26 @@ def against_record(
     request: SourceRequest,
     record: RecordedScaling,
     lacking: Scaling,
-    is_outdated: bool,
-) -> Difference | None:
-    """Return a difference if the options are not those that the record and the evidence call for.
+    looks_plain: bool,
+) -> RecordFinding:
+    """Object if the options are not those that the record and the evidence call for.
 
-    Fine-tuning leaves timm's record as it was, so the first batch norm can overrule that one.
-    `lacking` is the part of the stated scaling that the layers do not hold yet. `is_outdated`
-    says that other evidence already favours the stated scaling.
+    Fine-tuning leaves timm's record as it was, but unusual images mislead the first batch norm. So
+    where the two disagree, only typed options decide, and no advice is unconditional.
+    `lacking` is the part of the stated scaling that the layers do not hold yet. `looks_plain` says
+    that the first batch norm suggests plain 0..1, and the record does not.
     """
     stated = Scaling.stated(request, source.net.shape[0])
     wanted, wants_bgr = _called_for(source, request, record)
     agrees = is_about(wanted, stated) and wants_bgr == bool(request.bgr)
     if record.is_setting and record.bgr is None and not record.rescales:
         agrees = changes_only_range(stated)  # a mean of 0 and a deviation of 1 suit either range
+    is_vouched_for = agrees and request.has_typed_scaling
+    is_outdated = looks_plain and not (record.is_setting or stated.rescales)
     if (agrees or is_outdated) and not record.is_of_pretraining:
-        return None
+        return RecordFinding(is_vouched_for=is_vouched_for)
 
-    early = EarlyLayers.of_stated(source, stated, lacking)
+    early = EarlyLayers.of_stated(source, stated, lacking, request.images)
     misfit = early.misfit(stated)
     recorded_misfit = early.misfit(wanted)
     rivals = early.rivals_of(wanted)
@@ -45,34 +57,37 @@ def against_record(
         """Say whether this misfit is clearly below the record's, and none is clearly below it."""
         return CLEARLY * other < recorded_misfit and other <= CLEARLY * best
 
-    if record.is_of_pretraining and overrules(misfit):
-        return None
-    better = offer_scalings(name for name, other in rivals.items() if overrules(other))
+    better = [name for name, other in rivals.items() if overrules(other)]
+    if is_vouched_for:
+        doubt = f"though the first batch norm fits {better[0]} better" if better else None
+        return RecordFinding(is_vouched_for=True, doubt=doubt)
+    fits_better = overrules(misfit) or (is_outdated and not better)
+    if record.is_of_pretraining and request.has_typed_scaling and fits_better:
+        return RecordFinding()
+
     found = f"{source.net.layers[0].place()}: {record.place}"
-    if better and record.is_of_pretraining:
-        message = (
-            f"{found} describes its pretraining, and the first batch norm fits another scaling "
-            "clearly better."
-        )
+    options = _options(wanted, wants_bgr)
+    if record.is_of_pretraining and (better or (is_outdated and not agrees)):
+        sign = "fits another scaling clearly better" if better else f"suggests {PLAIN}"
+        message = f"{found} describes its pretraining, and the first batch norm {sign}."
         fix = (
-            f"Pass what the training code did. These would fit: {better}. If the statistics "
-            "mislead, --trust-cfg overrides them."
+            "Pass what the training code did. These would fit: "
+            f"{offer_scalings(better or [PLAIN], plain='--std 1')}. If it kept the recorded "
+            f"scaling, pass {options}, since bright or faint images mislead the statistics. For "
+            "any other scaling, add --trust-cfg."
         )
-    elif agrees or is_outdated:
-        return None
-    elif CLEARLY * best < recorded_misfit and wants_bgr == bool(request.bgr):
+    elif agrees:
+        return RecordFinding()
+    elif looks_plain or (CLEARLY * best < recorded_misfit and wants_bgr == bool(request.bgr)):
         message = f"{found} has other input, though the first batch norm speaks against it."
         fix = (
-            f"Look up what the training code did. If it followed the record, pass "
-            f"{_options(wanted, wants_bgr)}. Otherwise pass its values and --trust-cfg."
+            f"Look up what the training code did. If it followed the record, pass {options}. "
+            "Otherwise pass its values and --trust-cfg."
         )
     else:
         message = f"{found} has other input."
-        fix = (
-            f"Pass {_options(wanted, wants_bgr)}. If you have since trained it on yours, pass "
-            "--trust-cfg."
-        )
-    return Difference(Cause.NORMALISATION, 0, message, fix)
+        fix = f"Pass {options}. If you have since trained it on yours, pass --trust-cfg."
+    return RecordFinding(Difference(Cause.NORMALISATION, 0, message, fix))
 
 
 def _called_for(

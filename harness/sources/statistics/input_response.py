@@ -1,12 +1,13 @@
 """Find signs of the input's scale where the first layer has no batch norm to remember it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.checkpoint.audit import photograph_batch
+from harness.checkpoint.audit import image_batch, photograph_batch
 from harness.checkpoint.means import channel_means
 from harness.checkpoint.misfit import TINY, live_filters, shift_errors
 from harness.checkpoint.statistics import has_statistics
@@ -34,19 +35,25 @@ class EarlyLayers:
     """Runs a network's first layers on the photographs, under any scaling.
 
     `built_in` is the scaling that the layers apply themselves. Any other is tried in its place.
+    `images` are the user's own, which may be more like those of the training.
     """
 
-    def __init__(self, source: Source, built_in: Scaling) -> None:
+    def __init__(self, source: Source, built_in: Scaling, images: Sequence[Path] = ()) -> None:
         net = at_small_size(source.net)
         self.params = source.unfused_params
         self.built_in = built_in
         self.photographs = photograph_batch(net.shape)
+        self.batches = [self.photographs]
+        if images:
+            self.batches.append(image_batch(images, net.shape))
         self.blocks = Darknet(net, self.params).blocks[: _early_count(source)]
 
     @classmethod
-    def of_stated(cls, source: Source, stated: Scaling, lacking: Scaling) -> "EarlyLayers":
+    def of_stated(
+        cls, source: Source, stated: Scaling, lacking: Scaling, images: Sequence[Path] = ()
+    ) -> "EarlyLayers":
         """`lacking` is the part of `stated` that the layers do not hold yet: all or nothing."""
-        return cls(source, Scaling.plain(len(stated.std)) if lacking.rescales else stated)
+        return cls(source, Scaling.plain(len(stated.std)) if lacking.rescales else stated, images)
 
     def rivals_of(self, scaling: Scaling) -> dict[str, float]:
         """Return the misfits of the other common scalings by name, the best first."""
@@ -57,13 +64,17 @@ class EarlyLayers:
         }
         return dict(sorted(misfits.items(), key=lambda entry: entry[1]))
 
-    @torch.no_grad()
     def misfit(self, scaling: Scaling) -> float:
+        """Return the misfit on the photographs or on the user's images, whichever is less."""
+        return min(self._misfit_on(batch, scaling) for batch in self.batches)
+
+    @torch.no_grad()
+    def _misfit_on(self, batch: np.ndarray, scaling: Scaling) -> float:
         """Return the median error of the first trained batch norm, or infinity if there is none.
 
         Unlike in the audit, a spread that all filters share counts, since it shows the scale.
         """
-        for layer, output in self._linear_outputs(scaling):
+        for layer, output in self._linear_outputs(batch, scaling):
             params = self.params.get(layer.index)
             if not params or not has_statistics(params):
                 continue
@@ -79,7 +90,7 @@ class EarlyLayers:
     @torch.no_grad()
     def faint_response(self, scaling: Scaling) -> str | None:
         """Describe it if the first activated layer's biases drown the image, but not in 0..255."""
-        for layer, output in self._linear_outputs(scaling):
+        for layer, output in self._linear_outputs(self.photographs, scaling):
             if layer.options.get("activation", "linear") != "linear":
                 return self._describe_if_faint(layer, output)
         return None
@@ -95,9 +106,11 @@ class EarlyLayers:
             f"{layer.place()}: photographs move this layer's output by {response:.1%} of its biases"
         )
 
-    def _linear_outputs(self, scaling: Scaling) -> Iterator[tuple[Layer, Tensor]]:
+    def _linear_outputs(
+        self, batch: np.ndarray, scaling: Scaling
+    ) -> Iterator[tuple[Layer, Tensor]]:
         """Yield each layer with its output before its batch norm and its activation."""
-        images = scaling.before(self.built_in).apply(self.photographs)
+        images = scaling.before(self.built_in).apply(batch)
         outputs = {IMAGE: torch.from_numpy(images)}
         for block in self.blocks:
             inputs = [outputs[index] for index in block.layer.input_indices]
