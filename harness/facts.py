@@ -18,6 +18,7 @@ class Fact(Described):
     ANCHORS = "anchors", "The anchors' sizes."
     MASKS = "masks", "Which anchors each head uses."
     DECODING = "box-decoding", "The order of a head's channels, and the formulas for its boxes."
+    SCORES = "class-scores", "Whether a classifier's scores are a softmax over its classes."
     NAMES = "class-names", "The label of each class."
     FIT = "fit", "Whether an image is letterboxed or stretched."
 

@@ -5,13 +5,18 @@ fault (or "" for the whole layer) and the end of a sentence that starts with the
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from harness.formats.layer import IMAGE, Layer
 from harness.formats.network import Network
 
 Problems = Iterator[tuple[str, str]]
 _HANK_SIZE_STEP = 32  # its parser refuses a detector whose sides are not multiples of this
+# These count their input's values, and hand on its width, height and channels without using them.
+_HAND_ON_SHAPE = ("route", "dropout", "activation", "logistic")
+_NEED_NO_SHAPE = (*_HAND_ON_SHAPE, "connected", "softmax", "cost", "detection")
+_JOINS = ("route", "shortcut", "sam")
+_KEEP_VECTORS = (*_JOINS, "scale_channels", "dropout", "softmax")
 
 
 def original(net: Network, layer: Layer) -> Problems:
@@ -19,12 +24,14 @@ def original(net: Network, layer: Layer) -> Problems:
         yield "from", "adds only the first layer in from"
     if layer is net.layers[-1] and net.heads and not layer.is_head:
         yield "", "takes the class count from the last layer, which is not a head"
+    yield from _shape_after_softmax(net, layer, layer.input_indices)
     yield from _local_workspace(net, layer)
 
 
 def alexeyab(net: Network, layer: Layer) -> Problems:
     if layer.kind == "shortcut" and layer.arrays and layer["weights_normalization"] == "none":
         yield "weights_type", "needs weights_normalization with weights_type"
+    yield from _shape_after_softmax(net, layer, layer.input_indices)
     yield from _newer_darknets(net, layer)
 
 
@@ -33,6 +40,8 @@ def hank(net: Network, layer: Layer) -> Problems:
     has_odd_size = height % _HANK_SIZE_STEP or width % _HANK_SIZE_STEP
     if layer is net.layers[-1] and layer.is_head and has_odd_size:
         yield "", f"needs a width and height that are multiples of {_HANK_SIZE_STEP}"
+    # Its default build has no assertions, so only the input that gives the output's shape counts.
+    yield from _shape_after_softmax(net, layer, [_shaping_input(layer)])
     yield from _newer_darknets(net, layer)
 
 
@@ -44,6 +53,8 @@ def opencv(net: Network, layer: Layer) -> Problems:
     reads_vector = any(earlier.kind == "connected" for earlier in input_layers)
     if reads_vector and layer.kind not in ("connected", "dropout", "softmax", "cost"):
         yield "", "cannot treat a connected layer's output as an image"
+    elif _opencv_misuses_a_vector(net, layer):
+        yield "", "cannot treat what a [softmax] or [dropout] makes of a vector as an image"
     yield from _region_without_softmax(layer)
     if layer.kind == "softmax" and layer.shape[1:] != (1, 1):
         yield "", "takes the softmax over channels, where darknet takes it over the whole tensor"
@@ -73,6 +84,41 @@ def _newer_darknets(net: Network, layer: Layer) -> Problems:
     if layer is net.layers[-1] and not any(map(_reads_an_image, net.layers)):
         yield "", "crashes on a network in which no layer reads an image"
     yield from _local_workspace(net, layer)
+
+
+def _shape_after_softmax(net: Network, layer: Layer, indices: Iterable[int]) -> Problems:
+    """softmax_layer.c:make_softmax_layer leaves the output's width, height and channels at 0."""
+    if layer.kind in _NEED_NO_SHAPE:
+        return
+    todo = set(indices) - {IMAGE}
+    while todo:
+        earlier = net.layers[max(todo)]  # the latest first, so that none is visited twice
+        todo.remove(earlier.index)
+        if earlier.kind == "softmax":
+            yield "", f"gives the output of {earlier} no shape, and this layer needs one"
+            return
+        if earlier.kind in _HAND_ON_SHAPE:
+            todo |= set(earlier.input_indices) - {IMAGE}
+
+
+def _shaping_input(layer: Layer) -> int:
+    """Return the index of the input that the output's shape follows. A gate does not count."""
+    return layer.input_indices[-1 if layer.kind in ("sam", "scale_channels") else 0]
+
+
+def _opencv_misuses_a_vector(net: Network, layer: Layer) -> bool:
+    """Whether it joins a vector with an image, or reads a vector where it needs an image."""
+    are_vectors = {_is_opencv_vector(net, index) for index in layer.input_indices}
+    if layer.kind in _JOINS:
+        return len(are_vectors) > 1
+    return any(are_vectors) and layer.kind not in (*_KEEP_VECTORS, "connected", "cost")
+
+
+def _is_opencv_vector(net: Network, index: int) -> bool:
+    """Whether OpenCV holds this output without a height and width, as a connected layer's."""
+    while index != IMAGE and net.layers[index].kind in _KEEP_VECTORS:
+        index = _shaping_input(net.layers[index])
+    return index != IMAGE and net.layers[index].kind == "connected"
 
 
 def _adds_other_sizes(shortcut: Layer) -> bool:

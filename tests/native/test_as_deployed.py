@@ -193,7 +193,7 @@ def test_every_report_lists_what_was_assumed(here):
     assert "agrees with your model's raw heads" in text(result)
     for report in ("r.xml", "r.html", "r.md"):
         assert "fit (guessed): letterbox" in Path(report).read_text()
-    assert {claim.fact for claim in passed(checked(CFG)).assumed} == set(Fact)
+    assert {claim.fact for claim in passed(checked(CFG)).assumed} == set(Fact) - {Fact.SCORES}
 
 
 def test_a_fork_that_would_stretch_what_was_trained_letterboxed(here, shared):

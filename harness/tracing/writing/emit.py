@@ -84,5 +84,8 @@ def _refusal(failed: Written, able_targets: list[str]) -> BadInput:
     if able_targets:
         advice = f"Use --target {' or '.join(able_targets)}."
     else:
-        advice = "No target can take this model."
+        advice = (
+            "No target can take this model. End the model before this operation, and do the rest "
+            "in your own code."
+        )
     return BadInput(f"{place}: this cannot be written. In a draft of {problem.message} {advice}")
