@@ -23,6 +23,7 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=10)
 settings.load_profile("seeded")
 os.environ.pop("GITHUB_STEP_SUMMARY", None)
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin for a core make everything crawl
